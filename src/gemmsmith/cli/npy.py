@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX, open_memmap
 
+from gemmsmith import drafts
 from gemmsmith.large.mappings import reserve
 
 
@@ -50,13 +48,7 @@ def replacing(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Itera
     """A mapped array that becomes the file `path` if the block ends without an exception."""
     if dtype.type.__module__ != "numpy":
         raise TypeError(f".npy files have no name for {dtype}; choose another with --out-dtype")
-    path = Path(os.path.realpath(path))  # A link stays, and what it points to is replaced.
-    if path.exists() and not path.is_file():
-        raise OSError(f"cannot write {path}: it is not a regular file")
-    if path.exists() and not os.access(path, os.W_OK):
-        raise PermissionError(f"cannot write {path}: it is read-only")
-    with tempfile.TemporaryDirectory(prefix=".gemmsmith-", dir=path.parent) as folder:
-        draft = Path(folder, "partial.npy")
+    with drafts.replacing(path) as draft:
         try:
             array = open_memmap(draft, "w+", dtype, shape)
             with draft.open("r+b") as file:
@@ -68,6 +60,3 @@ def replacing(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Itera
             ) from None
         yield array
         array.flush()
-        if path.exists():
-            shutil.copymode(path, draft)
-        os.replace(draft, path)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gemmsmith import dtypes
+from gemmsmith import drafts, dtypes
 from gemmsmith.quant.formats import GGUF
 from gemmsmith.weights import places
 from gemmsmith.weights.quantized import Quantized
@@ -105,8 +103,7 @@ def save_gguf(
     """
     gguf, loaded = _library(), tensors if isinstance(tensors, GgufFile) else None
     entries = dict(loaded.metadata if loaded is not None and metadata is None else metadata or {})
-    with tempfile.TemporaryDirectory(dir=Path(path).absolute().parent) as folder:
-        partial = Path(folder) / "partial.gguf"
+    with drafts.replacing(path) as partial:
         writer = gguf.GGUFWriter(partial, str(entries.pop(_ARCHITECTURE, "gemmsmith")))
         if _ALIGNMENT in entries:
             writer.add_custom_alignment(int(entries.pop(_ALIGNMENT)))
@@ -126,7 +123,6 @@ def save_gguf(
             writer.write_tensors_to_file()
         finally:
             writer.close()
-        partial.replace(path)
 
 
 def _stored(name: str, tensor: Any) -> tuple[Any, np.ndarray]:
