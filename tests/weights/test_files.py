@@ -1,5 +1,9 @@
 """GGUF files, against the gguf library's own reader and writer."""
 
+import copy
+import json
+import pickle
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -15,6 +19,7 @@ W = np.random.default_rng(0).standard_normal((2, 5, 256), np.float32)
 def model(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
     writer.add_custom_alignment(64)
+    writer.add_quantization_version(2)
     writer.add_int32("signed", 7)
     writer.add_token_list(["a", "ü", ""])
     writer.add_tensor("norm", W[0, 0])
@@ -62,6 +67,45 @@ def test_saving(tmp_path):
     ]
     loaded = gs.load_gguf(tmp_path / "new.gguf")
     assert metadata.items() <= loaded.metadata.items() and loaded["half"].dtype == half.dtype
+    assert loaded.metadata["general.quantization_version"] == gguf.GGML_QUANT_VERSION
+
+
+def test_a_link_and_a_mode_survive_a_save(model):
+    model.chmod(0o600)
+    (link := model.with_name("link.gguf")).symlink_to(model)
+    gs.save_gguf(link, {"n" * 63: W})
+    assert link.is_symlink() and model.stat().st_mode & 0o777 == 0o600
+    assert list(gs.load_gguf(model)) == ["n" * 63]
+
+
+def test_writes_to_loaded_arrays_are_saved(model):
+    tensors = gs.load_gguf(model)
+    tensors["norm"][0], tensors["flat"][1] = 5, 6
+    gs.save_gguf(model, tensors)
+    again = gs.load_gguf(model)
+    assert (again["norm"][0], again["flat"][1]) == (5, 6)
+
+
+@pytest.mark.parametrize("copied", [dict, copy.deepcopy])
+def test_metadata_keeps_its_types_wherever_it_goes(tmp_path, copied):
+    first, second = tmp_path / "first.gguf", tmp_path / "second.gguf"
+    metadata = {"no strings": np.array([], str)}
+    for name in ("bool", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8"):
+        one = np.ones(1, name)
+        metadata |= {name: one[0], f"{name} list": one, f"{name} empty": one[:0]}
+    gs.save_gguf(first, {"w": W}, metadata)
+    reader = gguf.GGUFReader(first)
+    for key, value in list(metadata.items())[1:]:
+        field = reader.fields[key]
+        kind = field.parts[3][0] if value.ndim else field.types[0]
+        assert gguf.GGUFValueType(kind).name == value.dtype.name.upper()
+
+    loaded = gs.load_gguf(first).metadata
+    gs.save_gguf(second, {"w": W}, copied(loaded))
+    assert second.read_bytes() == first.read_bytes()
+    plain = {"general.architecture": "gemmsmith"} | {k: x.tolist() for k, x in metadata.items()}
+    assert loaded == json.loads(json.dumps(loaded)) == pickle.loads(pickle.dumps(loaded)) == plain
+    assert b"gguf_values" not in pickle.dumps(loaded)
 
 
 def test_a_file_cut_anywhere_is_refused(model):
@@ -80,6 +124,17 @@ def test_a_file_cut_anywhere_is_refused(model):
         ({"w": gs.quantize(W, "q4_0").T}, None, r"take \.T again"),
         ({"w": W > 0}, None, "'w' is bool"),
         ({"w": W}, {"key": {}}, "metadata 'key' must be"),
+        ({"w": W}, {"key": []}, "An empty list needs a type"),
+        ({"w": W}, {"key": [True, 2]}, "metadata 'key' must be"),
+        ({"w": W}, {"key": 2**64}, "metadata 'key' must be"),
+        ({"w": W}, {"key": 1e39}, "metadata 'key' does not fit"),
+        ({"w": W}, {"key": [[1, 2], [3]]}, "'key' is nested"),
+        ({"w": W}, {"key": np.eye(2)}, "'key' is nested"),
+        ({"w": W}, {"": 1}, "key must be a string that is not empty"),
+        ({"w": W}, {"general.alignment": 24}, "must be a power of two"),
+        ({"é" * 32: W}, None, "at most 63 bytes"),
+        ({"a\0b": W}, None, "no NUL"),
+        ({"w": W[:0]}, None, "only the last may be empty"),
     ],
 )
 def test_a_refused_save_leaves_the_old_file(model, tensors, metadata, message):
