@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
+from gemmsmith import cache
 from gemmsmith.cuda import choice
-from gemmsmith.cuda.driver import first_use, open_device, tune
+from gemmsmith.cuda.driver import first_use, open_device, tune, tuning
 from gemmsmith.cuda.gpus import NAMED
 
 A, B = np.arange(24, dtype="f4").reshape(6, 4), np.ones((4, 4), "f4")
@@ -29,6 +30,10 @@ def break_family(driver, family):
     driver.tamper = without_stores
 
 
+def shown_verdict(plan):
+    return re.search(r"first-use check\W+(\w+)", str(plan))[1]
+
+
 def test_a_kernel_is_checked_once_on_a_private_stream(driver, device):
     for rows in (6, 2):
         gs.plan(A[:rows], B, device="cuda", kernel="simt/64x64x16-8x4")(A[:rows], B)
@@ -46,6 +51,31 @@ def test_a_wrong_kernel_is_disabled_and_another_serves(driver, device):
     assert plan.kernel != family
     with pytest.raises(ValueError, match="first-use check"):
         gs.plan(A, B, device="cuda", kernel=family)
+
+
+def test_a_kernel_that_no_trial_ran_is_unchecked_until_one_does(driver, device, monkeypatch):
+    def called(kernel="simt/64x64x16-8x4"):
+        plan = gs.plan(A, B, device="cuda", kernel=kernel)
+        assert shown_verdict(plan) == "unchecked"
+        np.testing.assert_array_equal(plan(A, B), A @ B)
+        return shown_verdict(plan)
+
+    assert called("naive") == "unchecked"
+    with monkeypatch.context() as patch:
+        patch.setattr(first_use, "LARGEST_TRIAL", 0)
+        assert called() == "unchecked" and len(driver.launches) == 2
+    assert called() == "passed"
+
+
+def test_empty_sums_pass_no_kernel(driver, device):
+    plan = gs.plan(A[:, :0], B[:0], device="cuda", kernel="simt")
+    assert not plan(A[:, :0], B[:0]).any() and shown_verdict(plan) == "unchecked"
+
+
+def test_a_trial_of_one_grouped_row_multiplies_it(driver, device):
+    driver.tamper = lambda ptx: ptx.replace("fma.rn.f32", "// ") if "_skinny" in ptx else ptx
+    with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match="first-use check"):
+        gs.grouped_matmul(A[:1], np.stack([B, B]), [1, 0], device="cuda", kernel="skinny")
 
 
 @pytest.mark.parametrize("gpu", ["A100", "H100"])
@@ -85,13 +115,27 @@ def test_quantised_kernels_are_checked_too(driver, device, family, format, k):
     for kernel in ("naive", family):
         result = gs.plan(x, w.T, device="cuda", kernel=kernel)(x, w.T)
         np.testing.assert_allclose(result, expected, atol=0.02)
-    assert set(device.verdicts.values()) == {True}
+    assert set(device.verdicts.values()) == {"passed"}
 
     device.verdicts.clear()
     device._functions.clear()
     break_family(driver, family)
     with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match="first-use check"):
         gs.plan(x, w.T, device="cuda", kernel=family)(x, w.T)
+
+
+def test_one_wrong_element_of_a_quantised_result_fails_a_kernel(driver, device):
+    """The first thread of the first block leaves before its store: 1 element of 512."""
+    leave = """{ .reg .pred first; .reg .u32 thread, block;
+        mov.u32 thread, %tid.x; mov.u32 block, %ctaid.x; or.b32 thread, thread, block;
+        setp.eq.u32 first, thread, 0; @first ret; }
+    """
+    driver.tamper = lambda ptx: (
+        re.sub(r"(?m)^(?=.*st\.global)", leave, ptx) if "gemmsmith_skinny" in ptx else ptx
+    )
+    x, w = np.ones((2, 32), "f4"), gs.quantize(np.ones((256, 32), "f4"), "q4_0")
+    with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match="first-use check"):
+        gs.matmul(x, w.T, device="cuda", kernel="skinny")
 
 
 def test_tuning_checks_times_and_is_remembered(driver, device, tmp_path, monkeypatch):
@@ -108,3 +152,14 @@ def test_tuning_checks_times_and_is_remembered(driver, device, tmp_path, monkeyp
 
     tune(replace(before.problem, reproducible=True), device, repeats=1)
     assert gs.plan(A, B, device="cuda", reproducible=True).kernel == "small"
+
+
+def test_a_winner_on_disk_is_no_verdict(driver, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path))
+    problem = gs.plan(A, B, device="cuda")._prepared.executable.problem
+    cache.store(tuning._key(problem, device.gpu), b"simt/64x64x16-8x4")
+    break_family(driver, "simt")
+    plan = gs.plan(A, B, device="cuda")
+    assert (plan.kernel, shown_verdict(plan)) == ("simt", "unchecked")
+    with pytest.warns(RuntimeWarning, match="simt/.* wrong result"):
+        np.testing.assert_array_equal(plan(A, B), A @ B)

@@ -153,7 +153,7 @@ def test_a_check_does_not_disturb_another_streams_capture(driver):
     product = split_product()
     driver.capture(driver.new_stream(), product.run)
     product.check_and_clear()
-    assert all(open_device().verdicts.values()) and open_device().verdicts
+    assert set(open_device().verdicts.values()) == {"passed"}
 
 
 def test_threads_share_a_launcher(driver):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from gemmsmith.cuda.driver.calls import CudaError, check, cu, initialise
 from gemmsmith.cuda.gpus import KIB, OLDEST_ARCH, Gpu
@@ -17,6 +17,8 @@ SHARED_WITHOUT_OPT_IN = 48 * KIB
 LEGACY_STREAM = (0, 1)
 POOL_SHARE = 32
 """The pool keeps up to this fraction of the GPU's memory for later calls, and returns the rest."""
+
+Verdict = Literal["passed", "failed", "unchecked"]
 
 _devices: dict[int, Device] = {}
 _opening = threading.Lock()
@@ -58,8 +60,8 @@ class Device:
             )
         self.memory_bytes: int = check(cu.cuDeviceTotalMem(self.handle))
         self.context = check(cu.cuDevicePrimaryCtxRetain(self.handle))
-        self.verdicts: dict[Kernel, bool] = {}
-        """Whether each kernel that has had its first-use check passed it."""
+        self.verdicts: dict[Kernel, Verdict] = {}
+        """Those of first-use checks. A kernel that is not here is unchecked."""
         self.workspaces: dict[int, Any] = {}
         """What is kept for each stream."""
         self._functions: dict[str, Any] = {}
@@ -70,7 +72,7 @@ class Device:
 
     @property
     def disabled(self) -> set[Kernel]:
-        return {kernel for kernel, passed in self.verdicts.copy().items() if not passed}
+        return {kernel for kernel, verdict in self.verdicts.copy().items() if verdict == "failed"}
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gemmsmith.cuda.choice import Choice, choose
@@ -23,6 +23,10 @@ class OnDevice(GpuExecutable):
         self._launch: Run = self._launch_first
         super().__init__(problem, device.gpu, self._choose(problem))
 
+    @property
+    def details(self) -> Mapping[str, str]:
+        return {**super().details, "first-use check": first_use.verdict(self.device, self.schedule)}
+
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int = 0) -> None:
         self._launch(addresses, scalars, stream)
 
@@ -35,7 +39,10 @@ class OnDevice(GpuExecutable):
         """Check and load the kernels. While a graph is being captured, the check is put off."""
         with self.device.current():
             capturing = is_capturing(stream)
-            while not (capturing or first_use.passes(self.device, self.problem, self.schedule)):
+            while (
+                not capturing
+                and first_use.check(self.device, self.problem, self.schedule) == "failed"
+            ):
                 self.schedule, self.passed_over = self._choose(self.problem)
             launcher = Launcher(self.device, self.schedule)
         if not capturing:

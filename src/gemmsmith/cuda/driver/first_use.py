@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gemmsmith.cuda.choice import candidates, full_name
-from gemmsmith.cuda.driver.device import Device, outside_capture
+from gemmsmith.cuda.driver.device import Device, Verdict, outside_capture
 from gemmsmith.cuda.driver.trials import Trial
 from gemmsmith.cuda.extents import Extent, extents, with_extents
 from gemmsmith.cuda.gpus import MIB
@@ -28,23 +28,31 @@ SIDES = (PERIOD, 2**11, 2**15, 2**17)
 LARGEST_TRIAL = 128 * MIB
 
 
-def passes(device: Device, problem: Problem, schedule: Schedule) -> bool:
-    """Check those of the schedule's kernels that are new to the device."""
-    kernels = _kernels(schedule)
-    if schedule.family != naive.NAME and not kernels <= device.verdicts.keys():
+def check(device: Device, problem: Problem, schedule: Schedule) -> Verdict:
+    """Try the schedule's unchecked kernels. Any that no small problem runs stay unchecked."""
+    unchecked = {kernel for kernel in _kernels(schedule) if kernel not in device.verdicts}
+    # With K = 0 a kernel never enters its main loop, and `naive` has nothing to be compared with.
+    if unchecked and problem.k and schedule.family != naive.NAME:
         with outside_capture():
-            _check(device, problem, kernels - device.verdicts.keys())
-    return not kernels & device.disabled
+            _check(device, problem, unchecked)
+    return verdict(device, schedule)
+
+
+def verdict(device: Device, schedule: Schedule) -> Verdict:
+    """The worst of its kernels' verdicts."""
+    verdicts = (device.verdicts.get(kernel, "unchecked") for kernel in _kernels(schedule))
+    return min(verdicts, key=("failed", "unchecked", "passed").index)
 
 
 def _check(device: Device, problem: Problem, unchecked: set[Kernel]) -> None:
     for small in _smaller(problem):
-        schedules, _ = candidates(small, device.gpu)
+        # A kernel that is known to be wrong would get the others of its schedule blamed.
+        schedules = [s for s in candidates(small, device.gpu)[0] if verdict(device, s) != "failed"]
         schedule = max(schedules, key=lambda other: len(_kernels(other) & unchecked))
         if not (checked := _kernels(schedule) & unchecked):
             continue
         is_right = Trial(device, small).is_right(schedule)
-        device.verdicts |= dict.fromkeys(checked, is_right)
+        device.verdicts |= dict.fromkeys(checked, "passed" if is_right else "failed")
         if not is_right:
             warnings.warn(
                 f"gemmsmith's {full_name(schedule)} kernel gave a wrong result on "
@@ -56,8 +64,6 @@ def _check(device: Device, problem: Problem, unchecked: set[Kernel]) -> None:
             return
         if not (unchecked := unchecked - checked):
             return
-    # No small problem uses these, such as a copy with 64-bit indices.
-    device.verdicts |= dict.fromkeys(unchecked, True)
 
 
 def _kernels(schedule: Schedule) -> set[Kernel]:

@@ -7,25 +7,25 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from gemmsmith.cuda.driver import samples
 from gemmsmith.cuda.driver.device import Device
 from gemmsmith.cuda.driver.launches import Launcher
 from gemmsmith.cuda.driver.transfers import Mirror
-from gemmsmith.cuda.extents import Extent, extents
+from gemmsmith.cuda.extents import extents
 from gemmsmith.cuda.grouped import GroupedProblem
 from gemmsmith.cuda.kernels import naive
 from gemmsmith.cuda.schedule import OUT, A, B, Schedule
 from gemmsmith.problem import Problem
+from gemmsmith.quant import Encoding
 
 UNWRITTEN = 0x7B
-ORDINARY_BYTES = (0x38, 0x40)
-"""Any float made of such bytes is finite and below 2, so every quantised format takes them."""
 
 
 class Trial:
     """It uses the private stream, and must be inside `with device.current():`.
 
-    Operands are -1, 0 or 1, so every sum is exact in any order and at any precision. Only
-    quantised weights are not, and get a tolerance.
+    Every sum is exact, so each element must equal `naive`'s. No tolerance could be both tight and
+    safe, since one rounding may decide an overflow, or a step in an epilogue.
     """
 
     def __init__(self, device: Device, problem: Problem) -> None:
@@ -34,17 +34,17 @@ class Trial:
         self.out = self.mirrors[OUT.array]
         random = np.random.default_rng(0)
         encoded = {A.array: problem.a.encoding, B.array: problem.b.encoding}
-        self.is_exact = not any(encoded.values())
         for index, mirror in enumerate(self.mirrors):
-            if encoded.get(index):
-                span = random.integers(*ORDINARY_BYTES, mirror.array.span, np.uint8)
-                mirror.upload(mirror.array, span)
-            elif mirror is not self.out and mirror.array.span:
-                mirror.upload(mirror.array, _sample(mirror.array, problem.k, random))
+            if mirror is self.out or not (array := mirror.array).span:
+                continue
+            if isinstance(encoding := encoded.get(index), Encoding):
+                mirror.upload(array, samples.weights(array, encoding, random))
+            else:
+                mirror.upload(array, samples.numbers(array, problem.k, random))
         if isinstance(problem, GroupedProblem):
             sizes = self.mirrors[-1]
-            share = np.full(sizes.array.shape, problem.m // problem.batch_count)
-            sizes.upload(sizes.array, _stored(sizes.array, share))
+            share = np.full(sizes.array.shape, max(problem.m // problem.batch_count, 1))
+            sizes.upload(sizes.array, samples.stored(sizes.array, share))
 
     def launcher(self, schedule: Schedule) -> Callable[[], None]:
         addresses = [mirror.address for mirror in self.mirrors]
@@ -61,8 +61,6 @@ class Trial:
         found, expected = (x.view(layout.dtype.numpy) for x in (found, expected))
         if layout.swapped:
             found, expected = found.byteswap(), expected.byteswap()
-        if not self.is_exact:
-            return _mostly_close(found.astype(np.float32), expected.astype(np.float32))
         return bool(np.all((found == expected) | ((found != found) & (expected != expected))))
 
     @cached_property
@@ -73,33 +71,3 @@ class Trial:
         self.out.buffer.fill(UNWRITTEN)
         self.launcher(schedule)()
         return self.out.elements()
-
-
-def _mostly_close(found: np.ndarray, expected: np.ndarray) -> bool:
-    """A few may differ, since one rounding decides an overflow, or a step in an epilogue."""
-    scale = np.abs(expected).max(where=np.isfinite(expected), initial=0)
-    close = np.isclose(found, expected, rtol=2**-3, atol=2**-6 * scale, equal_nan=True)
-    return bool(close.mean() > 0.98)
-
-
-def _sample(array: Extent, k: int, random: np.random.Generator) -> np.ndarray:
-    dtype = array.layout.dtype
-
-    def draw(least: int) -> np.ndarray:
-        return random.integers(least, 2, array.shape, np.int8)
-
-    if dtype.kind == "bool":  # sparse, or every OR would be true
-        values = random.random(array.shape, np.float32) < (k + 1) ** -0.5
-    elif dtype.is_complex:
-        values = draw(-1) + draw(-1) * np.complex64(1j)
-    else:
-        values = draw(0 if dtype.kind == "uint" else -1)
-    return _stored(array, values)
-
-
-def _stored(array: Extent, values: np.ndarray) -> np.ndarray:
-    values = values.astype(array.layout.dtype.numpy)
-    span = np.zeros(array.span, np.uint8)
-    elements = array.elements(span)
-    elements[...] = (values.byteswap() if array.layout.swapped else values).view(elements.dtype)
-    return span
