@@ -99,7 +99,7 @@ def test_fused_terms_agree_with_a_wider_reference(device, kernel):
             continue
         previous, bias, gate = (x.astype(np.float64) for x in (out, bias, gate))
         plan = gs.plan(a, b, out, **terms, **keywords)
-        bound = error_bound(a, b, plan.precision) + 2.0**-21 * (abs(previous) + abs(bias))
+        bound = error_bound(a, b) + 2.0**-21 * (abs(previous) + abs(bias))
         expected = np.maximum(0.5 * product - 2 * previous + bias, 0) * gate
         assert_within(plan(a, b, out), np.asarray(expected), bound * abs(gate))
         if (checked := checked + 1) == (3 if device == "cpu" else 1):

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -27,6 +28,33 @@ def test_it_tells_half_precision_from_single():
     case = Case(m=64, n=64, k=256)
     a, b, _ = operands = random_operands(case)
     assert Reference(case, operands).mismatch(a.astype(np.float16) @ b)
+
+
+@pytest.mark.parametrize("k", [1, 48, 1104])
+@pytest.mark.parametrize("mode", ["tf32", "flex32"])
+def test_a_mode_permits_its_own_rounding_and_no_coarser(mode, k):
+    case = Case(m=300, n=300, k=k, precision=mode)
+    reference = Reference(case, operands := random_operands(case))
+    for narrow, passes in ((np.float16, True), (ml_dtypes.bfloat16, False)):
+        a, b = (x.astype(narrow).astype(np.float32) for x in operands[:2])
+        assert (reference.mismatch(a @ b) is None) == passes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mode"), [("float64", "tf32"), ("complex64", "flex32"), ("float32", "int8")]
+)
+def test_a_mode_permits_nothing_to_other_types(dtype, mode):
+    case = Case(m=16, n=16, k=48, dtype=dtypes.of(dtype), precision=mode)
+    a, b, _ = operands = random_operands(case)
+    assert Reference(case, operands).mismatch(a @ b * (1 + 2.0**-12))
+
+
+def test_only_tensor_cores_may_cut_a_sum_of_float8():
+    case = Case(m=16, n=16, k=1104, dtype=dtypes.e4m3)
+    a, b, _ = operands = random_operands(case)
+    result = numpy_result(case, a, b).astype(np.float32) + 0.25
+    assert Reference(case, operands).mismatch(result) is None
+    assert Reference(case, operands, on_cpu=True).mismatch(result)
 
 
 @pytest.mark.parametrize("spoilt", [np.s_[-1, -1], np.s_[0, :], np.s_[704:720, 1312:1328]])

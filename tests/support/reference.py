@@ -1,4 +1,8 @@
-"""A wider reference for any product, and the error bound that docs/precision.md states."""
+"""A wider reference for any product, and the error bound that docs/precision.md states.
+
+The bound follows from the operands' types and the call's keywords. What a plan says of itself can
+tighten it, and never loosen it.
+"""
 
 import ml_dtypes
 import numpy as np
@@ -8,13 +12,10 @@ from gemmsmith import dtypes
 from gemmsmith.precision import holds
 
 _matmul = np.matmul  # Captured now, since some tests replace numpy.matmul by ours.
+MODES = {"tf32": dtypes.tf32, "tf32x3": dtypes.tf32, "flex32": dtypes.float16}
 TF32X3_ERROR = 2.0**-20
 FLOAT8 = (dtypes.e4m3, dtypes.e5m2)
-
-
-def float8_tensor_core_error(k):
-    """They keep 13 bits while they sum a block, of at most 128 products."""
-    return 2.0**-13 * (min(k, 128) + 4)
+TENSOR_CORES = ("hopper", "pipelined")
 
 
 def check_product(a, b, out=None, **keywords):
@@ -24,33 +25,24 @@ def check_product(a, b, out=None, **keywords):
     """
     plan = gs.plan(a, b, out, **keywords)
     result = plan(a, b, out)
-    precision = plan.precision
-    operand_error = None
-    if keywords.get("precision") == "tf32x3" and precision.lhs.register is dtypes.tf32:
-        operand_error = TF32X3_ERROR
-    elif precision.lhs.register in FLOAT8 and plan.kernel in ("hopper", "pipelined"):
-        operand_error = float8_tensor_core_error(a.shape[-1])
-    assert_product(result, a, b, precision, operand_error)
+    if out is None:
+        least = _narrowest_result(a, b, **keywords)
+        assert holds(dtypes.of(result.dtype), least), f"the result's type is narrower than {least}"
+    assert_product(result, a, b, **keywords)
+    # A plan that declines a permission must keep its word.
+    assert_product(result, a, b, **keywords | {"precision": plan.precision, "kernel": plan.kernel})
     return result, plan
 
 
-def assert_product(result, a, b, precision=None, operand_error=None):
-    """Every element of `result` is that of `a @ b`: exact for integers, else within the bound."""
-    result = np.asarray(result)
-    precision = precision or gs.Precision.from_memory(a.dtype, b.dtype, result.dtype)
-    if precision.acc.register.kind in ("bool", "int", "uint"):
-        expected = np.asarray(exact(a, b, precision)).astype(result.dtype)
+def assert_product(result, a, b, precision="strict", dtype=None, **keywords):
+    """Every element is that of `matmul(a, b, **keywords)`: exact for integers, else in bounds."""
+    result, common = np.asarray(result), _common(a, b, precision, dtype)
+    if common is dtypes.bool_ or common.is_integer:
+        wide = bool if common is dtypes.bool_ else np.int64  # exact modulo 2^64
+        expected = np.asarray(_matmul(a.astype(wide), b.astype(wide))).astype(result.dtype)
         np.testing.assert_array_equal(result, expected, strict=True)
-        return
-    expected = reference(a, b)
-    assert_within(result, expected, error_bound(a, b, precision, operand_error))
-
-
-def exact(a, b, precision):
-    """A boolean product, or an integer one modulo 2^64."""
-    if precision.acc.register is dtypes.bool_:
-        return _matmul(a.astype(bool), b.astype(bool))
-    return _matmul(a.astype(np.int64), b.astype(np.int64))
+    else:
+        assert_within(result, reference(a, b), error_bound(a, b, precision, dtype, **keywords))
 
 
 def reference(a, b):
@@ -59,16 +51,23 @@ def reference(a, b):
     return np.asarray(_matmul(a.astype(wide), b.astype(wide)))
 
 
-def error_bound(a, b, precision, operand_error=None):
-    """((K + 4) * eps(accumulator) + eps(operands, if rounded)) * (|a| @ |b|), before the store."""
-    if operand_error is None:
-        operand_error = sum(map(_rounding, (precision.lhs, precision.rhs)))
-    relative = (a.shape[-1] + 4) * epsilon(precision.acc.register) + operand_error
-    magnitude_a, magnitude_b = _magnitude(a), _magnitude(b)
-    if dtypes.float16 in (precision.lhs.register, precision.rhs.register) and operand_error:
+def error_bound(a, b, precision="strict", dtype=None, device="cpu", kernel=None, **_):
+    """((K + 4) * eps + r) * (|a| @ |b|), before the store, for a call with these keywords."""
+    k, common = a.shape[-1], _common(a, b, precision, dtype)
+    relative, magnitudes, are_float8 = (k + 4) * epsilon(common), [], True
+    for x, side in ((a, "lhs"), (b, "rhs")):
+        memory = dtypes.of(x.dtype)
+        types = _roundings(memory, side, precision, dtype, common)
+        for narrower in {x for x in types if not holds(x, memory)}:
+            is_split = precision == "tf32x3" and narrower is dtypes.tf32
+            relative += TF32X3_ERROR / 2 if is_split else 0.501 * epsilon(narrower)
         # Below 2^-14, float16's rounding error stops shrinking.
-        magnitude_a, magnitude_b = (np.maximum(x, 2.0**-14) for x in (magnitude_a, magnitude_b))
-    return relative * _matmul(magnitude_a, magnitude_b)
+        is_rounded_to_half = dtypes.float16 in types and not holds(dtypes.float16, memory)
+        magnitudes.append(np.maximum(_magnitude(x), 2.0**-14 * is_rounded_to_half))
+        are_float8 &= types[-1] in FLOAT8
+    if are_float8 and device != "cpu" and (kernel is None or kernel.startswith(TENSOR_CORES)):
+        relative += 2.0**-13 * (min(k, 128) + 4)  # They keep 13 bits while they sum a block.
+    return relative * _matmul(*magnitudes)
 
 
 def assert_within(result, expected, bound):
@@ -96,9 +95,36 @@ def epsilon(dtype):
     return 2.0**-10 if dtype is dtypes.tf32 else float(ml_dtypes.finfo(dtype.real.numpy).eps)
 
 
-def _rounding(levels):
-    narrower = {x for x in (levels.stage, levels.register) if not holds(x, levels.memory)}
-    return sum(0.501 * epsilon(dtype) for dtype in narrower)
+def _narrowest_result(a, b, precision="strict", dtype=None, out_dtype=None, **_):
+    if isinstance(precision, gs.Precision):
+        return precision.acc.memory
+    if out_dtype is not None or dtype is not None:
+        return dtypes.of(dtype if out_dtype is None else out_dtype)
+    types = {dtypes.of(a.dtype), dtypes.of(b.dtype)}
+    if not types & {dtypes.bfloat16, *FLOAT8}:
+        return dtypes.of(np.result_type(a.dtype, b.dtype))
+    halves = (x for x in types if x.is_float and x.bits == 16 and all(holds(x, y) for y in types))
+    return next(halves, _common(a, b, precision, None))
+
+
+def _common(a, b, precision, dtype):
+    """A type of the sum's kind, and for floats of its width, by NumPy's promotion."""
+    if isinstance(precision, gs.Precision):
+        return precision.acc.register
+    types = map(dtypes.of, (a.dtype, b.dtype) if dtype is None else (dtype,))
+    common = np.result_type(*(np.float32 if x in dtypes.NARROW_FLOATS else x.numpy for x in types))
+    return dtypes.of(common)
+
+
+def _roundings(memory, side, precision, dtype, common):
+    """The types that the call lets an operand pass through, in order."""
+    if isinstance(precision, gs.Precision):
+        levels = getattr(precision, side)
+        return [levels.stage, levels.register]
+    types = [memory if dtype is None else dtypes.of(dtype)]
+    if precision in MODES and common is dtypes.float32 and not holds(dtypes.tf32, types[0]):
+        types.append(MODES[precision])
+    return types
 
 
 def _wider(*arrays):

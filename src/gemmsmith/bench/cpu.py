@@ -54,7 +54,8 @@ class CpuBench:
         peers = filter(None, (makers[name](case, operands) for name in self.peers))
         contenders = [Contender(OURS, partial(gs.matmul, a, b, **keywords)), *peers]
         with _thread_count(self.threads, self.peers):
-            measurement = race.run(case, contenders, Reference(case, operands), time_calls)
+            reference = Reference(case, operands, on_cpu=True)
+            measurement = race.run(case, contenders, reference, time_calls)
         if self.roofline and not case.weights:
             _wait_until_idle()
             measurement.roofline_seconds = self.roofline.seconds(case)

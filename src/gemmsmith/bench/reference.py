@@ -17,22 +17,19 @@ from gemmsmith.bench.operands import Operands
 SAMPLED_SIDE = 384
 SAMPLED_ELEMENTS = 2**19
 WIDENED_ELEMENTS = 2**24  # Of one matrix, however deep K is.
-# What each product may lose before it is summed. cuBLAS may cut TF32 where we round it.
-PRODUCT_ERRORS = {
-    "strict": 0.0,
-    "tf32": 2.0**-9,
-    "flex32": 2.0**-10,
-    "tf32x3": 2.0**-20,
-    "int8": 2.0**-8,
-}
+ROUNDING_MODES, ROUNDING_ERROR = ("tf32", "flex32"), 2.0**-10  # Both keep 10 bits of mantissa.
+TF32X3_ERROR, INT8_ERROR = 2.0**-20, 2.0**-8
 LONGEST_CHAIN = 2**16  # Longer sums are taken in blocks, and must lose no more.
 FLOAT8_SUM_ERROR = 2.0**-10  # Tensor cores keep 13 bits of a sum of float8 products.
 
 
 class Reference:
-    """The right values of a case's result, and how far each may be missed."""
+    """The right values of a case's result, and how far each may be missed.
 
-    def __init__(self, case: Case, operands: Operands) -> None:
+    That follows from what the case asks for, and from nothing that a plan says.
+    """
+
+    def __init__(self, case: Case, operands: Operands, on_cpu: bool = False) -> None:
         self.case = case
         small = case.m * case.n <= SAMPLED_ELEMENTS // 2
         lines = min(SAMPLED_ELEMENTS if small else SAMPLED_SIDE, WIDENED_ELEMENTS // case.k)
@@ -52,10 +49,14 @@ class Reference:
         # By Cauchy and Schwarz, this bounds the sum of the products' magnitudes.
         scale = np.linalg.norm(a, axis=2, keepdims=True) * np.linalg.norm(b, axis=1, keepdims=True)
         stored = ml_dtypes.finfo(case.result.numpy)
-        self.tolerance = _relative_error(case) * scale + float(stored.tiny)
+        self.tolerance = _relative_error(case, on_cpu) * scale + float(stored.tiny)
+        if case.precision in ROUNDING_MODES and case.dtype is dtypes.float32:
+            self.tolerance += _rounding_error(a, b)
         self.tolerance += (4 if case.epilogue else 1) * float(stored.eps) * np.abs(total)
         # A peer may round its partial sums, or its sum before the bias, to the result's type.
         self.leeway = 8 * float(stored.eps) * scale / math.sqrt(case.k)
+        if case.precision in ROUNDING_MODES:  # It may also cut what we round, and in other types.
+            self.leeway += 2 * ROUNDING_ERROR * scale
 
     def mismatch(self, result: NDArray[Any], is_peer: bool = False) -> str | None:
         """The first wrong element of `result` in words, or None if it is right."""
@@ -97,13 +98,26 @@ def _exact(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
     return a.astype(np.uint64) @ b.astype(np.uint64, order="K")
 
 
-def _relative_error(case: Case) -> float:
+def _relative_error(case: Case, on_cpu: bool) -> float:
     """What a sum of random products may lose. Its roundings add up as a random walk does."""
     roundoff = 2.0**-53 if case.dtype.real is dtypes.float64 else 2.0**-24
-    product = FLOAT8_SUM_ERROR if case.dtype.itemsize == 1 else PRODUCT_ERRORS[case.precision]
+    product = FLOAT8_SUM_ERROR if case.dtype.itemsize == 1 and not on_cpu else 0.0
+    if case.precision == "tf32x3" and case.dtype is dtypes.float32:
+        product += TF32X3_ERROR
+    if case.precision == "int8" and case.weights:
+        product += INT8_ERROR
     if case.weights:  # The reference's decoded weights were rounded to the operands' type.
         product += float(ml_dtypes.finfo(case.dtype.numpy).eps) * 8 / math.sqrt(case.k)
     return product + (8 + 2 * math.sqrt(min(case.k, LONGEST_CHAIN))) * roundoff
+
+
+def _rounding_error(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    """Ten deviations of the random walk that rounded operands make, and room for a bias.
+
+    The worst case is so much larger that bfloat16 would pass for TF32.
+    """
+    squares = (np.maximum(np.abs(x), 2.0**-14) ** 2 for x in (a, b))  # float16's least normal
+    return ROUNDING_ERROR * (3 * np.sqrt(np.matmul(*squares)) + 2 * np.abs(a @ b))
 
 
 def _activate(total: NDArray[Any], name: str | None) -> NDArray[Any]:

@@ -177,7 +177,7 @@ def attempt(trial: Trial) -> str | None:
     if case.weights:
         b, operands = quantized(case, operands)
     result = gs.matmul(a, b, bias=bias, device=trial.device, kernel=trial.kernel, **case.keywords)
-    return Reference(case, operands).mismatch(result)
+    return Reference(case, operands, on_cpu=trial.device == "cpu").mismatch(result)
 
 
 def _hash(text: str) -> int:

@@ -33,7 +33,7 @@ def run_on_two_sms(a, b, label):
     schedule, _ = choose(executable.problem, replace(executable.gpu, sms=2), f"hopper/{label}")
     out = np.full((a.shape[0], b.shape[1]), np.nan, a.dtype)
     report = simulate(executable.problem, schedule, [x.ctypes.data for x in (a, b, out)])
-    assert_product(out, a, b, plan.precision)
+    assert_product(out, a, b)
     return schedule, report
 
 
@@ -105,7 +105,7 @@ def test_fused_epilogue_reads_out_and_bias():
     out, bias = random_array(rng, (100, 136), "float16"), random_array(rng, (136,), "float16")
     expected = np.maximum(0.5 * reference(a, b) + 2 * out.astype(float) + bias, 0)
     plan = gs.plan(a, b, out, alpha=0.5, beta=2.0, bias=bias, epilogue="relu", **H100)
-    assert_within(plan(a, b, out), expected, error_bound(a, b, plan.precision) + 1e-5)
+    assert_within(plan(a, b, out), expected, error_bound(a, b) + 1e-5)
 
 
 def test_float8_sums_leave_the_tensor_core_every_stage():

@@ -24,7 +24,7 @@ def check(x, q, **keywords):
     assert plan.kernel == "pipelined" and result.dtype == x.dtype
     assert plan.precision.rhs.register is plan.precision.lhs.register
     assert "gemmsmith_copy" not in plan.source()
-    assert_product(result, x, np.swapaxes(q.dequantize(), -1, -2), plan.precision)
+    assert_product(result, x, q.dequantize().astype(x.dtype).mT, **keywords)
     return plan
 
 
@@ -70,7 +70,7 @@ def test_weights_on_the_left(rng):
     q = gs.quantize(random_array(rng, (70, 128), "float32"), "q4_1")
     x = random_array(rng, (128, 40), "float16")
     plan = gs.plan(q, x, **SMALLEST)
-    assert_product(plan(q, x), q.dequantize(), x, plan.precision)
+    assert_product(plan(q, x), q.dequantize().astype(x.dtype), x)
 
 
 def test_a_batch_of_weights(rng):

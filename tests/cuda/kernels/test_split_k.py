@@ -38,7 +38,7 @@ def test_many_parts_are_added_by_teams_and_the_epilogue_runs_once():
     assert int(name.split()[-1]) >= 8
     plan = gs.plan(a, b, device="sim:sm_90", kernel=name, bias=bias, epilogue="relu")
     expected = np.maximum(reference(a, b) + bias, 0)
-    assert_within(plan(a, b), expected, error_bound(a, b, plan.precision))
+    assert_within(plan(a, b), expected, error_bound(a, b))
 
 
 def test_partial_sums_never_pass_through_the_result_type():

@@ -37,7 +37,7 @@ def test_neon(tmp_path, lhs, rhs, dtype, layout):
     rng, k = np.random.default_rng(0), 37 if lhs == "bool" else 1303
     a, b = random_array(rng, (21, k), lhs, layout), random_array(rng, (k, 31), rhs, layout)
     result = multiply_on_neon(a, b, tmp_path, kernel="packed", threads=3, dtype=dtype)
-    assert_product(result, a, b, gs.plan(a, b, dtype=dtype).precision)
+    assert_product(result, a, b, dtype=dtype)
 
 
 @pytest.mark.parametrize(
