@@ -8,18 +8,22 @@ from __future__ import annotations
 
 import os
 import threading
-from contextlib import AbstractContextManager, ExitStack
+from _thread import RLock
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
 # One lock a thread, so that threads never wait here for each other.
 _locks: WeakSet[Any] = WeakSet()
-_joining = threading.RLock()
+# These are the system's locks. gevent replaces those of `threading` with its own, and a greenlet
+# that waits for one of them may never be woken if a real thread holds it.
+_joining, _only_one = RLock(), RLock()
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.lock, self.held_across_fork = threading.RLock(), ExitStack()
+        self.lock, self.held_across_fork = RLock(), ExitStack()
         with _joining:
             _locks.add(self.lock)
 
@@ -30,6 +34,13 @@ _thread = _Thread()
 def postponed() -> AbstractContextManager[Any]:
     """A block in which no other thread can fork. Enter it before taking any lock."""
     return _thread.lock
+
+
+@contextmanager
+def exclusive() -> Iterator[None]:
+    """A block that one thread runs at a time, and in which no other can fork."""
+    with postponed(), _only_one:
+        yield
 
 
 def _stop_others() -> None:

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-import gemmsmith as gs
+from gemmsmith.cpu import threads
 
 
 @pytest.fixture(autouse=True)
 def _restore_the_thread_limit():
-    before = gs.get_num_threads()
+    before = threads.exchange_limit(None)
     yield
-    gs.set_num_threads(before)
+    threads.exchange_limit(before)
 
 
 @pytest.fixture

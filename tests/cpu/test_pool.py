@@ -179,7 +179,7 @@ for _ in range(5):
         default = gs.get_num_threads()
         gs.set_num_threads(3)
         multiply()
-        print(default, threading.active_count(), flush=True)
+        print(default, len(os.listdir("/proc/self/task")), flush=True)
         os._exit(0)
     os.wait()
 """)

@@ -1,19 +1,33 @@
+import os
 import subprocess
 import sys
 
 import pytest
+import torch
 from threadpoolctl import threadpool_limits
 
 import gemmsmith as gs
-from gemmsmith.cpu import threads
+from gemmsmith.cpu import system, threads
 
 
 @pytest.fixture
-def setting(monkeypatch):
-    monkeypatch.setattr(threads, "_chosen", None)
-    threads._default.cache_clear()
-    yield lambda text: monkeypatch.setenv("GEMMSMITH_NUM_THREADS", text)
-    threads._default.cache_clear()
+def environment(monkeypatch):
+    """Sets variables on a host of eight cores that has not imported PyTorch."""
+    for name in [name for name in os.environ if "THREAD" in name]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(system, "usable_cores", lambda: 8)
+    monkeypatch.delitem(sys.modules, "torch._C")
+    threads._defaults.cache_clear()
+    yield monkeypatch.setenv
+    threads._defaults.cache_clear()
+
+
+@pytest.fixture
+def set_torch_threads(environment, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch._C", torch._C)
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize(
@@ -26,14 +40,53 @@ def test_a_bad_limit_is_refused_and_changes_nothing(count, error):
     assert gs.get_num_threads() == 3
 
 
-def test_the_environment_gives_the_default(setting):
-    setting(" 5 ")
+@pytest.mark.parametrize(
+    ("variables", "count"),
+    [
+        ({}, 8),
+        ({"GEMMSMITH_NUM_THREADS": " 11 ", "OMP_NUM_THREADS": "1"}, 11),
+        ({"OMP_NUM_THREADS": "1"}, 1),
+        ({"OMP_NUM_THREADS": "3,2"}, 3),
+        ({"OMP_NUM_THREADS": "64"}, 8),
+        ({"OMP_NUM_THREADS": "4", "OPENBLAS_NUM_THREADS": "1"}, 4),
+        ({"OMP_NUM_THREADS": "4", "OMP_THREAD_LIMIT": "2"}, 2),
+        ({"OMP_NUM_THREADS": "many", "MKL_NUM_THREADS": "0", "BLIS_NUM_THREADS": "-1"}, 8),
+        ({"OMP_NUM_THREADS": "", "MKL_NUM_THREADS": "5", "OPENBLAS_NUM_THREADS": "3"}, 3),
+    ],
+)
+def test_the_environment_gives_the_default(environment, variables, count):
+    for name, text in variables.items():
+        environment(name, text)
+    assert gs.get_num_threads() == count
+    gs.set_num_threads(7)
+    assert gs.get_num_threads() == 7
+
+
+def test_pytorchs_limit_is_followed_as_it_changes(environment, set_torch_threads):
+    environment("OMP_NUM_THREADS", "1")
+    for theirs, ours in (1, 1), (3, 3), (20, 8):
+        set_torch_threads(theirs)
+        assert gs.get_num_threads() == ours
+
+
+def test_our_variable_comes_before_pytorchs_limit(environment, set_torch_threads):
+    environment("GEMMSMITH_NUM_THREADS", "5")
+    set_torch_threads(1)
     assert gs.get_num_threads() == 5
 
 
+@pytest.mark.parametrize("user_api", [None, "blas", "openmp"])
+def test_threadpoolctl_leaves_no_limit_where_it_found_none(set_torch_threads, user_api):
+    set_torch_threads(4)
+    with threadpool_limits(2, user_api), threadpool_limits(1, user_api):
+        assert gs.get_num_threads() == 1
+    set_torch_threads(3)
+    assert gs.get_num_threads() == 3
+
+
 @pytest.mark.parametrize("text", ["0", "-1", "many", "1.5", "99999"])
-def test_a_bad_setting_is_named(setting, text):
-    setting(text)
+def test_a_bad_setting_is_named(environment, text):
+    environment("GEMMSMITH_NUM_THREADS", text)
     with pytest.raises(ValueError, match="GEMMSMITH_NUM_THREADS"):
         gs.get_num_threads()
 

@@ -88,10 +88,10 @@ def _wait_until_idle() -> None:
 @contextmanager
 def _thread_count(threads: int, peers: Sequence[str]) -> Iterator[None]:
     """Hold gemmsmith and the peers to one number of threads."""
-    libraries = [gs, import_module("torch")] if "torch" in peers else [gs]
+    libraries = [import_module("torch")] if "torch" in peers else []
     earlier = [library.get_num_threads() for library in libraries]
     try:
-        with threadpool_limits(threads, user_api="blas"):
+        with threadpool_limits(threads, user_api="blas"):  # gemmsmith is one of these.
             for library in libraries:
                 library.set_num_threads(threads)
             yield

@@ -5,14 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith import forks
-from gemmsmith.cpu.threads import get_num_threads, set_num_threads, share_openmp
+from gemmsmith.cpu.threads import exchange_limit, get_num_threads, set_num_threads, share_openmp
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from gemmsmith.problem import Executable, Problem
 
-__all__ = ["get_num_threads", "prepare", "run_together", "set_num_threads", "share_openmp"]
+__all__ = [
+    "exchange_limit",
+    "get_num_threads",
+    "prepare",
+    "run_together",
+    "set_num_threads",
+    "share_openmp",
+]
 
 
 def prepare(problem: Problem, kernel: str | None = None) -> Executable:

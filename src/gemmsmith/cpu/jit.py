@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import threading
+import os
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from functools import cache
 
 import llvmlite
@@ -27,7 +26,7 @@ _ENTRY = "gemmsmith_kernel"
 _SOURCES = ("cpu", "tracer", "epilogue", "quant", "dtypes", "math")
 
 # LLVM's context is not thread-safe, and a child must not inherit it in the middle of a change.
-_lock = threading.RLock()
+_using_llvm = forks.exclusive
 _loaded: dict[Hashable, Code] = {}
 """In the order of last use."""
 
@@ -36,6 +35,7 @@ class Code:
     """A function in executable memory, which is freed with this object."""
 
     def __init__(self, object_file: bytes, target: Target) -> None:
+        _require_executable_memory()
         # Code reaches its constants by 32-bit offsets. llvmlite's memory manager keeps the two in
         # one mapping, where LLVM's own may leave them gigabytes apart and then abort.
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)
@@ -71,10 +71,17 @@ def assembly(body: Body, target: Target) -> str:
         return machine.emit_assembly(module)
 
 
-@contextmanager
-def _using_llvm() -> Iterator[None]:
-    with forks.postponed(), _lock:
-        yield
+def _require_executable_memory() -> None:
+    """LLVM ignores the system's refusal, and the first call would crash."""
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"this process cannot have executable memory ({os.strerror(error.errno or 0)}), which "
+            "kernels compiled at run time need; lift the policy that denies it, such as systemd's "
+            "MemoryDenyWriteExecute or SELinux's deny_execmem",
+        ) from None
 
 
 def _cached_object_file(key: str, body: Body, target: Target) -> bytes:

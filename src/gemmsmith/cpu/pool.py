@@ -5,15 +5,15 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from gemmsmith import forks
 from gemmsmith.cpu import jit, openmp, system, workers
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64
-from gemmsmith.tracer import parameter, pointer_parameter
+from gemmsmith.tracer import Pointer, pointer_parameter
 
 OWN_SCRATCH_BYTES = 256 << 10
 MAX_IDLE_WORKSPACES = 8
@@ -52,10 +52,10 @@ own_scratch = _OwnScratch()
 class Pool:
     def __init__(self) -> None:
         board = system.private_memory(workers.Board.BYTES)
-        self._board = ctypes.byref(_immortal(ctypes.c_char.from_buffer(board)))
-        self._launch = partial(_native("launch", _trace_launch), self._board)
+        self._board = _immortal(ctypes.c_char.from_buffer(board))
+        releases_gil = ctypes.CFUNCTYPE(None)(_code("launch", _trace_launch))
+        self._launch = partial(releases_gil, ctypes.byref(self._board))
         self._threads = 1
-        self._hiring = threading.Lock()
         self._idle: list[Workspace] = []
 
     def borrow(self, size: int) -> Workspace:
@@ -83,23 +83,28 @@ class Pool:
             self._idle.append(workspace)
 
     def _hire(self, threads: int) -> None:
-        serve = _native("serve", _trace_serve)
-        with self._hiring:
-            while self._threads < threads:
-                index, alarm = self._threads, _allocate_lock()
-                self._threads += 1
-                _acquire_lock(alarm, 1)
-                args = self._board, ctypes.c_int64(index), ctypes.c_void_p(alarm)
-                worker = threading.Thread(None, serve, f"gemmsmith-{index}", args, daemon=True)
-                try:
-                    worker.start()
-                except RuntimeError:  # The system allows no more threads. No job needs them.
-                    self._threads = threads
+        serve = _code("serve", _trace_serve)
+        with forks.exclusive():
+            # If the system allows fewer they are not asked for again, since no job needs them.
+            indices, self._threads = range(self._threads, threads), max(self._threads, threads)
+            system.start_threads("gemmsmith", serve, list(map(self._papers, indices)))
+
+    def _papers(self, index: int) -> int:
+        """The address of a new worker's arguments."""
+        alarm = _allocate_lock()
+        _acquire_lock(alarm, 1)
+        board = ctypes.addressof(self._board)
+        return ctypes.addressof(_immortal((ctypes.c_int64 * 3)(board, index, alarm)))
 
 
-@cache
+_pools: list[Pool] = []
+
+
 def shared_pool() -> Pool:
-    return Pool()
+    if not _pools:
+        with forks.exclusive():  # Threads that come at once must not each start workers.
+            _pools[:] = _pools or [Pool()]
+    return _pools[0]
 
 
 def _trace_launch() -> None:
@@ -107,14 +112,14 @@ def _trace_launch() -> None:
 
 
 def _trace_serve() -> None:
-    board = pointer_parameter("board", int64)
-    workers.serve(board, parameter("thread", int64), parameter("alarm", int64))
+    papers = pointer_parameter("papers", int64)
+    workers.serve(Pointer.at(papers[0], int64), papers[1], papers[2])
 
 
 @cache
-def _native(name: str, body: jit.Body) -> Callable[..., None]:
-    """A function of the pool, which releases the GIL while it runs."""
-    return ctypes.CFUNCTYPE(None)(_immortal(jit.load(name, body, host())).address)
+def _code(name: str, body: jit.Body) -> int:
+    """The address of a function of the pool."""
+    return _immortal(jit.load(name, body, host())).address
 
 
 def _immortal(thing: Any) -> Any:
@@ -124,4 +129,4 @@ def _immortal(thing: Any) -> Any:
 
 
 # Threads do not survive a fork, so the child starts a pool of its own.
-os.register_at_fork(after_in_child=shared_pool.cache_clear)
+os.register_at_fork(after_in_child=_pools.clear)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from gemmsmith import forks
+
 KIB = 1024
 
 
@@ -144,6 +146,7 @@ def forced(target: Target | str) -> Iterator[Target]:
 
 
 @cache
+@forks.exclusive()  # It calls LLVM.
 def _detect() -> Target:
     triple = llvm.get_process_triple()
     try:

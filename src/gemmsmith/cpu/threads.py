@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import sys
 from functools import cache
 
 import threadpoolctl
@@ -11,6 +12,12 @@ import threadpoolctl
 from gemmsmith.cpu import system
 
 MAX_THREADS = 1024
+BLAS_VARIABLES = (
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
 
 _chosen: int | None = None
 openmp_library: str | None = None
@@ -18,7 +25,14 @@ openmp_library: str | None = None
 
 def get_num_threads() -> int:
     """The most threads that one product on the CPU uses, the caller's included."""
-    return _chosen or _default()
+    if _chosen:
+        return _chosen
+    count, most = _defaults()
+    # PyTorch's count starts from the same variables, and may change at any time.
+    if most and (ask_torch := getattr(sys.modules.get("torch._C"), "get_num_threads", None)):
+        count = ask_torch()
+        return count if count < most else most
+    return count
 
 
 def set_num_threads(count: int) -> None:
@@ -33,23 +47,44 @@ def set_num_threads(count: int) -> None:
     _chosen = count
 
 
+def exchange_limit(count: int | None) -> int | None:
+    """Replace the limit that was set, and give the old one. With None, the host's applies."""
+    global _chosen
+    earlier, _chosen = _chosen, count
+    return earlier
+
+
 def share_openmp(library: str | None) -> None:
     """Run products on the OpenMP threads that this shared library uses, if it uses any."""
     global openmp_library
-    openmp_library = library
+    # OpenMP's threads do not survive a fork, and GNU's runtime would wait for them for ever.
+    openmp_library = library if library and not system.may_be_forked() else None
 
 
 @cache
-def _default() -> int:
+def _defaults() -> tuple[int, int]:
+    """The count that the environment gives, and the most that PyTorch may ask for in its place."""
     setting = os.environ.get("GEMMSMITH_NUM_THREADS", "").strip()
     if not setting:
-        return min(system.usable_cores(), MAX_THREADS)
+        most = min(system.usable_cores(), _least("OMP_THREAD_LIMIT") or MAX_THREADS, MAX_THREADS)
+        return min(_least("OMP_NUM_THREADS") or _least(*BLAS_VARIABLES) or most, most), most
     if not (setting.isdecimal() and 1 <= int(setting) <= MAX_THREADS):
         raise ValueError(
             f"GEMMSMITH_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, "
             f"not {setting!r}; unset it to use every available core"
         )
-    return int(setting)
+    return int(setting), 0
+
+
+def _least(*variables: str) -> int:
+    """The least count in other libraries' variables, or 0. A bad value is theirs to report."""
+    # OpenMP takes a list, with a count for each level of nesting.
+    texts = (os.environ.get(name, "").partition(",")[0].strip() for name in variables)
+    return min((int(text) for text in texts if text.isdecimal() and int(text)), default=0)
+
+
+class _Unset(int):
+    """A count that nobody set. When threadpoolctl restores it, the host's limit applies again."""
 
 
 class _Controller(threadpoolctl.LibController):
@@ -64,17 +99,17 @@ class _Controller(threadpoolctl.LibController):
     filename_prefixes = system.MATH_LIBRARIES
 
     def get_num_threads(self) -> int:
-        return get_num_threads()
+        return _chosen or _Unset(get_num_threads())
 
     def set_num_threads(self, num_threads: int) -> None:
-        set_num_threads(max(1, min(num_threads, MAX_THREADS)))
+        unset = isinstance(num_threads, _Unset)
+        exchange_limit(None if unset else max(1, min(int(num_threads), MAX_THREADS)))
 
     def get_version(self) -> None:
         return None
 
 
 threadpoolctl.register(_Controller)
-# OpenMP's threads do not survive a fork, and GNU's runtime would wait for them for ever.
 os.register_at_fork(after_in_child=lambda: share_openmp(None))
 # A child process is often given cores of its own.
-os.register_at_fork(after_in_child=_default.cache_clear)
+os.register_at_fork(after_in_child=_defaults.cache_clear)

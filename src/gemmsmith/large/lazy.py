@@ -217,20 +217,20 @@ class _SingleThreaded:
     """Dask gives each core a task, so while any task runs, a product takes one thread."""
 
     def __init__(self) -> None:
-        self._lock, self._running, self._earlier = threading.Lock(), 0, 1
+        self._lock, self._running = threading.Lock(), 0
+        self._earlier: int | None = None
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._running:
-                self._earlier = cpu.get_num_threads()
-                cpu.set_num_threads(1)
+                self._earlier = cpu.exchange_limit(1)
             self._running += 1
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._running -= 1
             if not self._running:
-                cpu.set_num_threads(self._earlier)
+                cpu.exchange_limit(self._earlier)
 
 
 _single_threaded = _SingleThreaded()
