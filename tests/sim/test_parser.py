@@ -7,8 +7,8 @@ import pytest
 from support.snippets import run, text
 
 from gemmsmith import sim
+from gemmsmith.sim.compiler import compile_kernel
 from gemmsmith.sim.parser import find_kernel
-from gemmsmith.sim.program import compile_kernel
 
 TRITON = sorted(Path(__file__).with_name("triton").glob("*.ptx"))
 

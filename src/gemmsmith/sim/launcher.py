@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from .compiler import compile_kernel
 from .errors import Hazard, Kind
 from .floats import FORMATS
 from .geometry import Extent, Geometry, Threads, architecture, triple
 from .global_memory import GlobalMemory, Region
 from .parser import BITS, Kernel, Parameter, find_kernel
-from .program import Program, compile_kernel
+from .program import Program
 from .report import Report, Tally
 from .tensor_maps import TensorMap
 from .wave import Launch, Wave

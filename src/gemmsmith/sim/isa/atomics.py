@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from ..lanes import Lanes
 from ..parser import BITS
 from ..registers import Twinned
 from ..slots import STORAGE
+from ..wave import Wave
 from . import spaces
 from .memory import to_registers
 from .table import INSTRUCTIONS, defines
-
-if TYPE_CHECKING:
-    from ..wave import Wave
 
 Array = np.ndarray
 

@@ -6,7 +6,7 @@ Data moves when the copy is issued. The clocks make sure that nobody could have 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,9 @@ from ..mbarriers import MBarrier
 from ..ordering import Queue
 from ..parser import split_operands
 from ..tensor_maps import Tiling, decode, swizzled
+from ..wave import Wave
 from . import spaces
 from .table import INSTRUCTIONS, defines
-
-if TYPE_CHECKING:
-    from ..wave import Wave
 
 Array = np.ndarray
 _SPACES = ("global", "shared::cta", "shared::cluster")

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ..errors import Fault, Kind
 from ..geometry import REGISTERS_PER_BLOCK
 from ..instruction import Instruction, Role, Step
 from ..lanes import Lanes
+from ..wave import Wave
 from .spaces import SCOPES
 from .table import INSTRUCTIONS, defines
-
-if TYPE_CHECKING:
-    from ..wave import Wave
 
 Array = np.ndarray
 

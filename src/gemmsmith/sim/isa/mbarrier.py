@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from ..lanes import Lanes
 from ..mbarriers import LIMIT, MBarrier
 from ..ordering import Queue
 from ..registers import Twinned
+from ..wave import Wave
 from .control import pass_or_sleep
 from .spaces import take_space
 from .table import INSTRUCTIONS, defines
-
-if TYPE_CHECKING:
-    from ..wave import Wave
 
 Array = np.ndarray
 

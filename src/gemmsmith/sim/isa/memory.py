@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,13 +14,11 @@ from ..parser import BITS
 from ..registers import Twinned
 from ..shared_memory import RANK_SHIFT
 from ..slots import STORAGE
+from ..wave import Wave
 from . import spaces
 from .integer import NUMBERS, UNTYPED
 from .spaces import SCOPES, WINDOWS, take_cache_hints, take_space
 from .table import INSTRUCTIONS, defines
-
-if TYPE_CHECKING:
-    from ..wave import Wave
 
 Array = np.ndarray
 _TYPES = ("b8", "u8", "s8", *UNTYPED, *NUMBERS, "f32", "f64")

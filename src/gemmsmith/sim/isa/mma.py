@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..instruction import Instruction, Opcode, Role, Step
 from ..lanes import Lanes
 from ..tensor_core import FLOAT8, INTEGERS, Unit, multiply_add
+from ..wave import Wave
 from . import fragments
 from .fragments import ACCUMULATORS, ELEMENT_BITS
 from .table import INSTRUCTIONS, defines
-
-if TYPE_CHECKING:
-    from ..wave import Wave
 
 Array = np.ndarray
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ..errors import Fault, Kind
@@ -12,9 +10,7 @@ from ..instruction import Instruction
 from ..ordering import Queue
 from ..registers import depends_on_garbage
 from ..report import sectors
-
-if TYPE_CHECKING:
-    from ..wave import Wave
+from ..wave import Wave
 
 Array = np.ndarray
 

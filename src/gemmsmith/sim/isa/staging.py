@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ..errors import Fault, Kind
@@ -13,12 +11,10 @@ from ..lanes import Lanes
 from ..ordering import Groups, Queue
 from ..registers import Twinned
 from ..report import sectors
+from ..wave import Wave
 from . import spaces
 from .memory import from_registers, to_registers
 from .table import INSTRUCTIONS, defines
-
-if TYPE_CHECKING:
-    from ..wave import Wave
 
 Array = np.ndarray
 

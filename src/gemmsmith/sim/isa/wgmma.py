@@ -7,7 +7,7 @@ nobody could have told.
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +19,11 @@ from ..ordering import Groups, Queue
 from ..registers import Twinned
 from ..tensor_core import INTEGERS, decode, multiply_add
 from ..tensor_maps import swizzled
+from ..wave import Wave
 from . import fragments
 from .fragments import ELEMENT_BITS
 from .mma import Types
 from .table import INSTRUCTIONS, defines
-
-if TYPE_CHECKING:
-    from ..wave import Wave
 
 Array = np.ndarray
 
