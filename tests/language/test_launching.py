@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 from support.standin import driver  # noqa: F401
@@ -29,8 +31,29 @@ def test_numpy_numbers_keep_their_types():
 
 
 def test_the_simulator_names_a_missing_bounds_check():
-    with pytest.raises(gs.sim.Hazard, match="bounds"):
+    with pytest.raises(gs.sim.Hazard, match="bounds") as caught:
         scale.launch(np.ones(100, "f4"), 2.0, 100, blocks=2, device="sim:sm_80", masked=False)
+    source, first = inspect.getsourcelines(scale.function)
+    where = f"{__file__}:{first + len(source) - 1}: x[i] = x[i] * factor"
+    assert str(caught.value).endswith(f"\nline {caught.value.line} is from {where}")
+
+
+def test_both_sides_of_a_race_are_named_even_in_a_helper():
+    def mirrored(tile):
+        return tile[63 - gl.thread_id()]
+
+    @gl.kernel(threads=64)
+    def reverse(x):
+        tile = gl.shared_memory(gl.int32, 64)
+        with gl.loop(2):
+            tile[gl.thread_id()] = x[gl.thread_id()]
+            x[gl.thread_id()] = mirrored(tile)
+
+    with pytest.raises(gs.sim.Hazard, match="race") as caught:
+        reverse.launch(np.arange(64, dtype="i4"), blocks=1, device="sim:sm_80")
+    _, read, written = str(caught.value).split("\n")
+    assert read.endswith("return tile[63 - gl.thread_id()]")
+    assert written.endswith("tile[gl.thread_id()] = x[gl.thread_id()]")
 
 
 @pytest.mark.parametrize(

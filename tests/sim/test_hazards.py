@@ -160,7 +160,8 @@ def test_a_fresh_region_must_be_written_first():
 @pytest.mark.parametrize(
     "body",
     [
-        "@%p0 bra skip;\nbar.sync 0;\nskip: ret;",
+        "@%p0 bra skip;\nbar.sync 0;\nskip: st.shared.b32 [slot], tid; ret;",
+        "again: @%p0 bra skip;\nbar.sync 0;\nskip: setp.gt.u32 %p1, tid, 64; @%p1 bra again;",
         "@%p0 bar.sync 0;",
         "@%p0 bra other;\nbar.sync 0;\nret;\nother: bar.sync 0;",
     ],
@@ -173,6 +174,36 @@ def test_divergent_barriers(body, threads):
 def test_threads_that_have_returned_are_not_waited_for():
     report = run("setp.ge.u32 %p0, tid, 40; @%p0 ret; bar.sync 0;", block=128)
     assert report.instructions["bar.sync"] == 2
+
+
+def test_a_loop_whose_barrier_some_threads_leave_for_later_work():
+    body = """setp.lt.u32 %p0, tid, 32;
+    again: bar.sync 0;
+    mov.pred %p1, %p0; setp.ne.u32 %p0, tid, tid; @%p1 bra again;
+    st.shared.b32 [slot], tid;"""
+    hazard("divergent barrier", "bar.sync", body, block=64)
+
+
+@pytest.mark.parametrize("staying", [8, 32, 40])
+@pytest.mark.parametrize(
+    ("body", "early"),
+    [
+        ("@%p0 bra end; WORK end: ret;", 0),
+        ("@%p0 bra end; WORK end:", 0),
+        ("@%p0 bra far; WORK end: ret; far: bra end;", 0),
+        ("bar.sync 0; @%p0 bra own; WORK bra end; own: st.global.b32 [my0], 5; end: ret;", 5),
+        ("bra far; back: WORK end: ret; far: @%p0 bra end; bra back;", 0),
+        ("mov.b32 %r1, 0; again: @%p0 bra end; WORK COUNT @%p1 bra again; end: ret;", 0),
+        ("mov.b32 %r1, 0; again: bar.sync 1; @%p0 bra end; WORK COUNT @%p1 bra again; end:", 0),
+    ],
+)
+def test_an_early_return_however_a_compiler_lays_it_out(body, early, staying):
+    work = "st.shared.b32 [slot], 7; bar.sync 0; ld.shared.b32 %r0, [base]; bar.sync 0;"
+    body = body.replace("WORK", work + "st.global.b32 [my0], %r0;")
+    body = body.replace("COUNT", "add.u32 %r1, %r1, 1; setp.lt.u32 %p1, %r1, 3;")
+    out = np.zeros(96, np.int32)
+    run(f"setp.ge.u32 %p0, tid, {staying}; {body}", out, block=96)
+    assert out.tolist() == [7] * staying + [early] * (96 - staying)
 
 
 def test_warp_instructions_need_their_lanes():

@@ -43,6 +43,21 @@ def test_errors_name_their_line(line, message):
     assert text(body).split("\n")[caught.value.line - 1] == line
 
 
+@pytest.mark.parametrize("use", ["ld.const.f32 %r0, [c+4];", "mov.u64 %d0, c;"])
+@pytest.mark.parametrize(
+    ("declaration", "message"),
+    [
+        (".const .align 4 .b8 c[8];", "c is constant memory, which is not supported"),
+        (".visible .const .f32 b, c[2] = {1.0, 2.0};", "c is constant memory"),
+        (".global .align 4 .u32 c = 3;", "c is a module-level variable"),
+        (".extern .func (.param .b32 r) vprintf(.param .b64 x);", "calls are not supported"),
+    ],
+)
+def test_what_a_module_may_not_use_is_named(declaration, message, use):
+    with pytest.raises(sim.PTXError, match=message):
+        sim.launch(text(use).replace(".extern", declaration + ".extern"), [], grid=1, block=1)
+
+
 @pytest.mark.parametrize("ptx", ["", "\0", ".entry k() {}", text("")[:-3], text("") + "}"])
 def test_text_that_is_no_module(ptx):
     with pytest.raises(sim.PTXError):

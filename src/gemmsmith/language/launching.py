@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import linecache
+import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -16,6 +18,7 @@ from gemmsmith.cuda.ptx import Program, trace_kernel
 from gemmsmith.cuda.schedule import Kernel
 from gemmsmith.dtypes import DType
 from gemmsmith.tracer import parameter, pointer_parameter
+from gemmsmith.tracer.builder import builder
 
 MAX_THREADS = 1024
 Signature = tuple[tuple[str, DType, bool], ...]
@@ -62,9 +65,12 @@ class GpuKernel:
             raise ValueError("the simulator takes NumPy arrays; convert with numpy.asarray")
         program = self._program(values, constants, gpus.simulated(name))
         passed = [x if isinstance(x, np.ndarray) else x.tobytes() for x in values]
-        return sim.launch(
-            program.text, passed, grid=blocks, block=self.threads, shared_bytes=program.shared_bytes
-        )
+        text, shared = program.text, program.shared_bytes
+        try:
+            return sim.launch(text, passed, grid=blocks, block=self.threads, shared_bytes=shared)
+        except sim.Hazard as hazard:
+            hazard.sources = program.origins
+            raise
 
     def _program(self, values: list[Any], constants: dict[str, Hashable], gpu: gpus.Gpu) -> Program:
         bound = inspect.signature(self.function).bind(*values, **constants)
@@ -84,10 +90,20 @@ def _traced(own: GpuKernel, signature: Signature, constants: tuple[Any, ...], ar
             pointer_parameter(name, dtype) if is_array else parameter(name, dtype)
             for name, dtype, is_array in signature
         ]
+        builder().origin = _users_line
         own.function(*args, **{name: value for name, _, value in constants})
 
     body.__name__ = own.function.__name__
     return trace_kernel(Kernel(body, None, arch, own.threads))
+
+
+def _users_line() -> str:
+    """The innermost line being run that is not ours, nor the plumbing of a `with` block."""
+    for frame, number in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("gemmsmith", "contextlib"):
+            file = frame.f_code.co_filename
+            return f"{file}:{number}: {linecache.getline(file, number).strip()}".rstrip(": ")
+    return ""
 
 
 def _adopted(args: tuple[Any, ...]) -> list[Any]:

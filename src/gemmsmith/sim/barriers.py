@@ -1,5 +1,7 @@
 """The state of named barriers and cluster barriers."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from .errors import Fault, Kind
@@ -9,6 +11,11 @@ from .ordering import Clocks
 from .scheduler import Scheduler
 
 _EVERY_WARP = -1
+
+
+def _passed_by(barrier: Step, strays: Lanes, deed: str) -> Fault:
+    message = f"the thread {deed}, while others of its block wait at this barrier"
+    return Fault(Kind.DIVERGENT_BARRIER, message, strays.threads[0], barrier.line)
 
 
 class NamedBarrier:
@@ -48,16 +55,22 @@ class NamedBarrier:
         if wrong := lanes.where(disagree.repeat(32 * self.arrived.shape[1])):
             message = "warps meet at one barrier with different thread counts"
             raise Fault(Kind.DIVERGENT_BARRIER, message, wrong.threads[0])
-        self.require_none_waiting(lanes, f"goes to line {step.line}", but=step)
+        for other, strays in self._awaited(lanes):
+            if other is not step:
+                raise _passed_by(other, strays, f"goes to line {step.line}")
 
-    def require_none_waiting(self, lanes: Lanes, deed: str, but: Step | None = None) -> None:
-        """Refuse lanes that have passed by a barrier which their whole block must run."""
+    def leave(self, lanes: Lanes) -> None:
+        """These lanes have exited, and are waited for no more."""
+        for step, awaited in self._awaited(lanes):
+            if strays := self.scheduler.gone_round(step, awaited):
+                raise _passed_by(step, strays, "exits")
+        self.open()
+
+    def _awaited(self, lanes: Lanes) -> Iterator[tuple[Step, Lanes]]:
+        """Each barrier that a whole block must run, with the lanes whose block waits there."""
         for step, waiting in self.waiting:
-            if not step.aligned_barrier or step is but:
-                continue
-            if strays := lanes.where(self._in_blocks_of(waiting)):
-                message = f"the thread {deed}, while others of its block wait at this barrier"
-                raise Fault(Kind.DIVERGENT_BARRIER, message, strays.threads[0], step.line)
+            if step.aligned_barrier and (awaited := lanes.where(self._in_blocks_of(waiting))):
+                yield step, awaited
 
     def open(self) -> None:
         """Let go the blocks where enough warps have arrived."""

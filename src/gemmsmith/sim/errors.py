@@ -1,5 +1,7 @@
 """What the simulator raises."""
 
+import re
+from collections.abc import Mapping
 from enum import StrEnum
 
 
@@ -48,10 +50,14 @@ class Hazard(RuntimeError):
     ) -> None:
         super().__init__(kind, message, line, thread, block)
         self.kind, self.line, self.thread, self.block = kind, line, thread, block
+        self.sources: Mapping[int, str] = {}  # where lines of the PTX came from, if that is known
 
     def __str__(self) -> str:
         who = "" if self.thread is None else f", thread {self.thread} of block {self.block}"
-        return f"{self.kind} at line {self.line}{who}: {self.args[1]}"
+        text = f"{self.kind} at line {self.line}{who}: {self.args[1]}"
+        named = dict.fromkeys(map(int, re.findall(r"line (\d+)", text)))
+        sources = (f"line {n} is from {self.sources[n]}" for n in named if n in self.sources)
+        return "\n".join((text, *sources))
 
 
 class Invalid(Exception):

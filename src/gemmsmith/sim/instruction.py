@@ -37,6 +37,7 @@ class Step:
     together: int = 0  # this many neighbouring threads must reach it before any goes on
     payload: int = 0  # this many of the last reads are only moved, and may hold garbage
     aligned_barrier: bool = False
+    jumps: tuple[int, ...] | None = None  # where a branch leads; a return leads nowhere
     batch: str | None = None  # functions that share it can take each other's operands in one call
     wgmma_registers: frozenset[int] = frozenset()  # those it uses in the background
     # Filled in once the whole kernel is known.

@@ -23,7 +23,7 @@ _TOP_LEVEL = re.compile(
     rf"""\.version\s+(?P<version>\d+\.\d+)
     | \.target\s+sm_(?P<target>\d{{2,3}}[af]?)\b(?:\s*,\s*\w+)*
     | \.address_size\s+64\b | \.file\b[^\n]* | \.pragma\b[^;]*; | \.section\b[^{{]*\{{[^}}]*\}}
-    | (?:\.(?:visible|weak|extern)\s+)?\.(?:global|const)\b[^;]*;  # refused only where it is used
+    | (?:\.(?:visible|weak|extern)\s+)?\.(?P<space>global|const)\b(?P<variable>[^;]*);
     | (?:\.(?:visible|weak)\s+)?\.entry\s+(?P<entry>{_NAME})\s*
       (?:\((?P<parameters>[^)]*)\))?(?P<directives>[^{{]*)\{{
     | (?P<shared>(?:\.extern\s+)?\.shared\b[^;]*);""",
@@ -40,6 +40,8 @@ _VARIABLE = re.compile(
     (?P<name>{_NAME})\s*(?:\[\s*(?P<count>\d{{0,9}})\s*\]\s*)?""",
     re.X | re.A,
 )
+_DECLARED = re.compile(rf"(?<![.\w]){_NAME}", re.A)
+_SPACES = {"const": "constant memory", "global": "a module-level variable"}
 _REGISTER = re.compile(rf"\s*({_NAME})\s*(?:<(\d{{1,9}})>\s*)?", re.A)
 _DIRECTIVE = re.compile(r"\.(\w+)((?:\s+\d{1,9}(?:\s*,\s*\d{1,9}){0,2})?)\s*|\.pragma[^;]*;", re.A)
 _OPERAND = re.compile(r"\s*(\[[^\]]*\]|\{[^}]*\}|[^,\[{]*)\s*(,|\Z)")
@@ -99,6 +101,7 @@ class Kernel:
     line: int
     target: str  # "80", "90a"
     shared: list[Variable]
+    unsupported: dict[str, str]  # name: what it is. Each is refused only where it is used
     parameters: list[Parameter] = field(default_factory=list)
     directives: dict[str, tuple[int, ...]] = field(default_factory=dict)
     statements: list[Statement] = field(default_factory=list)
@@ -181,11 +184,15 @@ class _Parser:
     def unreadable(self) -> Invalid:
         if not self.skip_space():
             return Invalid("the text ends inside a kernel")
-        return Invalid(f"cannot read {_excerpt(self.text[self.position :])}")
+        rest = _excerpt(self.text[self.position :])
+        if ".func" in rest:
+            return Invalid(f"function calls are not supported; inline or remove {rest}")
+        return Invalid(f"cannot read {rest}")
 
     def module(self) -> dict[str, Kernel]:
         kernels: dict[str, Kernel] = {}
         shared: list[Variable] = []
+        unsupported: dict[str, str] = {}
         version = target = None
         while self.skip_space():
             match = _TOP_LEVEL.match(self.text, self.position)
@@ -194,6 +201,9 @@ class _Parser:
             version, target = match["version"] or version, match["target"] or target
             if match["shared"]:
                 shared.append(_variable(match["shared"], "shared"))
+            if match["space"]:
+                names = _DECLARED.findall(match["variable"].partition("=")[0])
+                unsupported |= dict.fromkeys(names, _SPACES[match["space"]])
             if not match["entry"]:
                 self.move_to(match.end())
                 continue
@@ -201,7 +211,8 @@ class _Parser:
                 raise Invalid(".version and .target must come before the first kernel")
             if match["entry"] in kernels:
                 raise Invalid(f"{match['entry']} is defined twice")
-            kernel = kernels[match["entry"]] = Kernel(match["entry"], self.line, target, [*shared])
+            kernel = Kernel(match["entry"], self.line, target, [*shared], unsupported)
+            kernels[kernel.name] = kernel
             self.parameters(kernel, match)
             self.directives(kernel, match)
             self.body(kernel)

@@ -8,6 +8,7 @@ import numpy as np
 
 from .errors import Fault, Kind
 from .geometry import Threads
+from .instruction import Step
 from .lanes import Lanes
 from .program import Program, Segment
 
@@ -29,6 +30,7 @@ class Scheduler:
         self._timed_out: set[int] = set()
         self.polled = False  # the running threads have read memory that others may change
         self._idle_rounds = 0
+        self.last_work = np.zeros(len(threads.tid), np.int32)  # a segment that is not a lone jump
         index = np.arange(len(threads.tid))
         self._leaders = {size: index - threads.tid % size for size in (32, 128)}
 
@@ -73,15 +75,20 @@ class Scheduler:
         _join(self.stalled, segment.start, lanes.where(held))
         return lanes.where(~held)
 
+    def gone_round(self, barrier: Step, exiting: Lanes) -> Lanes:
+        """Those of the lanes that skipped the barrier, and did not just return early."""
+        starts = np.unique(exiting.pick(self.last_work)).tolist()
+        past = [start for start in starts if self.program.lies_past(barrier, start)]
+        return exiting.where(np.isin(self.last_work, past))
+
     def exit(self, lanes: Lanes) -> None:
         self.alive = Lanes(self.alive.mask & ~lanes.mask)
         for index, waiting in self.stalled.items():
-            segment = self.program.segments[index]
-            skipped = lanes.where(waiting.warp_mask.repeat(32))
-            if skipped and segment.control and segment.control.aligned_barrier:
+            step = self.program.segments[index].control
+            mates = lanes.where(waiting.warp_mask.repeat(32))
+            if step and step.aligned_barrier and (skipped := self.gone_round(step, mates)):
                 message = "the thread exits, while others of its warp wait at this barrier"
-                line = segment.control.line
-                raise Fault(Kind.DIVERGENT_BARRIER, message, skipped.threads[0], line)
+                raise Fault(Kind.DIVERGENT_BARRIER, message, skipped.threads[0], step.line)
             self.resume(index, waiting)
         self.stalled = {}
         self.progress()

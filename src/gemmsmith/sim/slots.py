@@ -64,6 +64,7 @@ class Slots:
         self.bits: list[int] = []
         self.specials: dict[str, int] = {}
         self._known: dict[tuple[Scope | str, str], int] = {}
+        self._unsupported = kernel.unsupported
         self.symbols = {parameter.name: parameter.offset for parameter in kernel.parameters}
         # Dynamic shared memory follows the static, and every extern array names its start.
         end = SHARED_START
@@ -107,4 +108,7 @@ class Slots:
         if name.strip() in self.symbols:
             address = self.symbols[name.strip()] + (integer(offset.strip()) if plus else 0)
             return self.new(BITS[type_], address % 2 ** BITS[type_])
+        if what := self._unsupported.get(name.strip()):
+            remedy = "pass its values to the kernel as an argument"
+            raise Invalid(f"{name.strip()} is {what}, which is not supported; {remedy}")
         return self.new(BITS[type_], _literal_bits(text, type_))

@@ -88,6 +88,8 @@ class Wave:
                 line = self.program.steps[index].line
                 raise Fault(Kind.STEP_LIMIT, message, lanes.threads[0], line)
             self.tally.runs[segment.start, segment.end] += len(lanes.warps)
+            if not segment.only_jumps:
+                self.scheduler.last_work[lanes.mask] = index
             self._run_segment(segment, lanes)
         if self.scheduler.alive:
             waiting = [wait for barrier in self.barriers.values() for wait in barrier.waiting]
@@ -157,8 +159,7 @@ class Wave:
     def exit(self, lanes: Lanes) -> None:
         self.scheduler.exit(lanes)
         for barrier in self.barriers.values():
-            barrier.require_none_waiting(lanes, "exits")
-            barrier.open()
+            barrier.leave(lanes)
 
     def _check_outlived(self) -> None:
         """A block's shared memory goes when it exits, so it must know all use of it to be over."""

@@ -38,6 +38,8 @@ class Builder:
     subroutines: dict[Hashable, Function] = field(default_factory=dict)
     blocks: list[list[Op]] = field(default_factory=list)
     known: dict[Hashable, Op] = field(default_factory=dict)
+    origin: Callable[[], str] = str
+    """Gives each new operation's `origin`."""
 
     def emit(self, opcode: str, type: Type, *args: Op, **attrs: Any) -> Op:
         """Append an operation whose place in the program matters."""
@@ -47,7 +49,7 @@ class Builder:
                     "a value is used outside the loop, branch or function that computed it; "
                     "make a Variable before the block and set it inside"
                 )
-        op = Op(opcode, type, args, attrs)
+        op = Op(opcode, type, args, attrs, origin=self.origin())
         self.blocks[-1].append(op)
         return op
 

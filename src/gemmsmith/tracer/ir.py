@@ -74,6 +74,8 @@ class Op:
     blocks: tuple[list[Op], ...] = ()
     in_scope: bool = True
     """False once the block that holds it has been traced."""
+    origin: str = ""
+    """The Python line that made it, in a user's kernel."""
 
     @property
     def has_effect(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from gemmsmith import cache, dtypes
@@ -51,6 +51,8 @@ class Program:
     shared_bytes: int
     parameters: tuple[tuple[str, DType | None], ...]
     """Names and types, in order. An address is uint64, and a tensor map has no type."""
+    origins: dict[int, str] = field(default_factory=dict, compare=False)
+    """For a user's kernel, the Python line that each line of the text came from."""
 
 
 @lru_cache(maxsize=1024)
@@ -78,14 +80,17 @@ def trace_kernel(kernel: Kernel) -> Program:
         for op in function.parameters
     )
     shared_bytes = function.attributes.get("shared_bytes", 0)
-    return Program(_module(function, kernel), name, shared_bytes, parameters)
-
-
-def _module(function: Function, kernel: Kernel) -> str:
     emitter = Emitter(kernel.arch)
     emitter.block(function.parameters)
     emitter.block(function.body)
-    body = emitter.code.text()
+    text = _module(function, kernel, emitter.code.text())
+    # The listing's lines are the last of the text, but for `ret` and a brace.
+    origins = [line.origin for line in emitter.code.lines for _ in line.text.split("\n")]
+    numbered = enumerate(origins, text.count("\n") - len(origins) - 1)
+    return Program(text, name, shared_bytes, parameters, {n: x for n, x in numbered if x})
+
+
+def _module(function: Function, kernel: Kernel, body: str) -> str:
     suffix = "a" if re.search("wgmma|setmaxnreg", body) else ""
     lines = [f".target sm_{kernel.arch}{suffix}", ".address_size 64", ""]
     if "shared_bytes" in function.attributes:

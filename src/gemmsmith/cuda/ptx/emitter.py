@@ -55,7 +55,10 @@ class Emitter:
     def block(self, ops: list[Op]) -> None:
         for op in ops:
             emit = getattr(self, f"_{op.opcode}", self._arithmetic)
+            start = len(self.code.lines)
             self.values[op] = emit(op, *(self.values[arg] for arg in op.args)) or ()
+            for line in self.code.lines[start:] if op.origin else ():
+                line.origin = line.origin or op.origin
 
     # Values
 

@@ -34,6 +34,7 @@ class Line:
     """It is a label or a branch."""
     changes: tuple[str, ...] = ()
     """The registers that it may update in place."""
+    origin: str = ""
 
     @property
     def reads(self) -> list[str]:

@@ -30,14 +30,14 @@ def _branch(ins: Instruction) -> Step:
         else:
             scheduler.resume(destination, lanes)
 
-    return ins.step(Role.CONTROL, run)
+    return ins.step(Role.CONTROL, run, jumps=(destination,))
 
 
 @defines(INSTRUCTIONS, "ret", "exit")
 def _exit(ins: Instruction) -> Step:
     ins.take("uni")
     ins.operands(0)
-    return ins.step(Role.CONTROL, lambda wave, lanes: wave.exit(lanes))
+    return ins.step(Role.CONTROL, lambda wave, lanes: wave.exit(lanes), jumps=())
 
 
 @defines(INSTRUCTIONS, "trap")
