@@ -1,4 +1,16 @@
-from gemmsmith.cli import main
+"""Where the `gemmsmith` command starts."""
+
+import signal
+
+
+def main() -> None:
+    # An import can swallow KeyboardInterrupt. There is nothing to tidy yet, so Ctrl-C just kills.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from gemmsmith import cli
+
+    cli.main()
+
 
 if __name__ == "__main__":
     main()

@@ -40,7 +40,10 @@ def test_files_as_they_are_saved(tmp_path, content):
     ("content", "message"),
     [
         ("", "line 1: .*header"),
-        ("My cases\n" + CLEAN, "line 1: .*header"),
+        ("My cases\n" + CLEAN, "line 1: .*header.*begins with 'My cases'; remove any title"),
+        ("sep=;\n" + CLEAN.replace(",", ";"), "line 1: .*begins with 'sep='; remove"),
+        (CLEAN.replace("1.5", "1,5"), "line 2: .*a comma has split a number"),
+        (CLEAN.replace("1.5", '"1,5"'), "line 2: .*decimal point"),
         (CLEAN + "Total,,8,1024,64", "line 3: a row of totals"),
         ("m,n,k\n", "no cases"),
         (CLEAN.encode("utf-16"), "not UTF-8"),

@@ -1,4 +1,3 @@
-import signal
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +9,6 @@ from gemmsmith.cli import main
 def command(capsys, tmp_path, monkeypatch):
     """Runs the command in this process and an empty folder. An uncaught error fails the test."""
     monkeypatch.chdir(tmp_path)
-    handlers = {ending: signal.getsignal(ending) for ending in (signal.SIGTERM, signal.SIGHUP)}
 
     def run(line, *more, status=0):
         with pytest.raises(SystemExit) as ended:
@@ -19,6 +17,4 @@ def command(capsys, tmp_path, monkeypatch):
         assert ended.value.code == status, out + err
         return SimpleNamespace(out=out, err=err)
 
-    yield run
-    for ending, handler in handlers.items():
-        signal.signal(ending, handler)
+    return run

@@ -54,7 +54,8 @@ def test_on_a_gpu(command, monkeypatch):
 def test_it_fails_if_nothing_ran(command):
     ran = command("check --device sim:sm_80 --dtype int8 --kernel hopper --json -", status=1)
     assert statuses(ran) == [("hopper", "refused")]
-    assert "limit of 0 s" in command("check --dtype int8 --limit 0", status=1).out
+    text = command("check --dtype int8 --limit 0", status=1).out
+    assert "limit of 0 s" in text and "cpu incomplete" in text and "FAILED" not in text
 
 
 @pytest.mark.usefixtures("few_trials")
@@ -79,7 +80,7 @@ def test_a_hang_a_crash_and_a_wrong_result_leave_the_rest_to_run(command, monkey
         "int64": "wrong",
         "uint8": "",
     }
-    assert "FAILED naive int64 35x19x43 row,col: wrong" in ran.err
+    assert "FAILED naive int64 35x19x43 row,col: wrong" in ran.err and "cpu FAILED" in ran.err
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim:sm_90"])

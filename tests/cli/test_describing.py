@@ -4,12 +4,17 @@ import json
 import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from support.standin import driver  # noqa: F401
 
 from gemmsmith import cache
+
+
+def test_the_version(command):
+    assert command("--version").out == f"gemmsmith {metadata.version('gemmsmith')}\n"
 
 
 def test_explain_needs_no_memory_for_its_operands(command):

@@ -5,9 +5,11 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
+import torch
 from numpy.lib.format import write_array
 
 from gemmsmith.cli.multiply import parse_size
@@ -81,6 +83,8 @@ def archive(path):
         (rewrite(lambda data: data.replace(b"(40,", b"(-4,")), "header"),
         (rewrite(lambda data: pickle.dumps(A)), "not an .npy file"),
         (archive, ".npz archive"),
+        (lambda path: torch.save(torch.ones(2), path), "a.npy is a PyTorch file"),
+        (lambda path: ZipFile(path, "w").writestr("a.csv", "1"), "not an .npy file"),
         (lambda path: np.save(path, A.astype(object)), "pickled"),
         (lambda path: np.save(path, A.astype(str)), "not numbers"),
         (lambda path: np.save(path, A.astype(np.longdouble)), "not a type that gemmsmith"),
@@ -104,12 +108,21 @@ def test_bad_files(command, spoil, message):
         ("--kernel fast", "no kernel 'fast'"),
         ("--out-dtype bfloat16", "no name for bfloat16"),
         ("-o nowhere/c.npy", "no folder nowhere"),
+        ("-o c.csv", "c.csv names text, and only .npy is written"),
+        ("-o c.NPZ", "only .npy is written"),
         ("-o .", "not a regular file"),
     ],
 )
 def test_bad_options(command, more, message):
     assert message in command(f"{LINE} {more}", status=1).err
     assert_untouched()
+
+
+def test_an_input_is_known_by_its_name_and_an_output_may_have_a_name_of_no_format(command):
+    np.savetxt("a.csv", A, delimiter=",")
+    assert "by its name text" in command("multiply a.csv b.npy -o c.npy", status=1).err
+    command("multiply a.npy b.npy -o c.tmp")
+    np.testing.assert_array_equal(np.load("c.tmp"), A @ B)
 
 
 def test_sizes():
@@ -143,3 +156,22 @@ def test_a_signal_part_way_leaves_the_output_as_it_was(ending):
     assert Path("c.npy").read_bytes() == b"earlier"
     if ending != signal.SIGKILL:
         assert_untouched()
+
+
+@pytest.mark.parametrize(("module", "status"), [("numpy", -signal.SIGINT), ("llvmlite", 130)])
+def test_ctrl_c_stops_it_though_an_import_swallows_the_exception(module, status):
+    script = f"""
+import contextlib, runpy, signal, sys
+
+def interrupt(event, details):
+    if event == "import" and details[0] == {module!r}:
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(interrupt)
+runpy.run_module("gemmsmith", run_name="__main__")
+"""
+    ran = subprocess.run([sys.executable, "-c", script, *LINE.split()], capture_output=True)
+    assert ran.returncode == status and not ran.stderr
+    assert_untouched()

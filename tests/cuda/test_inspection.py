@@ -50,5 +50,13 @@ def test_ptxas_errors_and_its_absence_are_explained(monkeypatch):
     with pytest.raises(RuntimeError, match="ptxas failed"):
         inspection.assemble("not ptx", 80)
     monkeypatch.setattr(inspection, "files", lambda wheel: None)
+    monkeypatch.setenv("PATH", "")
     with pytest.raises(ImportError, match="pip install"):
         inspection.assemble("", 80)
+
+
+def test_a_ptxas_on_the_path_serves_without_the_wheel(monkeypatch):
+    (ptxas,) = (x.locate() for x in inspection.files("nvidia-cuda-nvcc") if x.name == "ptxas")
+    monkeypatch.setattr(inspection, "files", lambda wheel: None)
+    monkeypatch.setenv("PATH", str(ptxas.parent))
+    assert inspection.assemble(".version 7.0\n.target sm_80\n.entry k() { ret; }", 80).cubin

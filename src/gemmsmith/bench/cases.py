@@ -181,8 +181,9 @@ def _header(row: list[str]) -> list[str]:
     header = [re.sub(r"[ -]", "_", cell.lower()) for cell in row]
     if not {"m", "n", "k"} <= set(header):
         raise ValueError(
-            "the file must begin with a header that has the columns m, n and k, "
-            "separated by commas, semicolons or tabs"
+            "the file must begin with a header that has the columns m, n and k, separated by "
+            f"commas, semicolons or tabs, and it begins with {' '.join(row).strip()[:40]!r}; "
+            "remove any title or sep= line"
         )
     for column in filter(None, header):
         if column not in COLUMNS and (meant := get_close_matches(column, COLUMNS, n=1)):
@@ -195,7 +196,10 @@ def _header(row: list[str]) -> list[str]:
 def _case(header: list[str], row: list[str]) -> Case:
     cells = dict(zip(header, row, strict=False))
     if cells.pop("", "") or any(row[len(header) :]):
-        raise ValueError("a value lies in a column that has no header")
+        raise ValueError(
+            "a value lies in a column that has no header; if a comma has split a number, "
+            "write it as 1024 or 1.5"
+        )
     if row[0].lower() == "total":
         raise ValueError("a row of totals is not a case; remove it")
     values = {column: _value(column, cells[column]) for column in COLUMNS if cells.get(column)}

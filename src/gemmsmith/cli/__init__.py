@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from io import TextIOWrapper
+from typing import Annotated
 
 import typer
 
-from gemmsmith.cli import bench, cache, check, explain, info, multiply, tune
+from gemmsmith.bench.contenders import version
+from gemmsmith.cli import bench, cache, check, explain, info, interrupts, multiply, tune
 
 USER_ERRORS = ValueError, TypeError, OverflowError, OSError, MemoryError, RuntimeError, ImportError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print("gemmsmith", version("gemmsmith"))
+        raise typer.Exit
+
+
 @app.callback()
-def gemmsmith() -> None:
+def gemmsmith(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
     """Matrix multiplication with kernels compiled at run time, for CPUs and NVIDIA GPUs."""
 
 
@@ -36,7 +49,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has a µ.
     try:
-        app(arguments, prog_name="gemmsmith")
+        with interrupts.heeded(signal.SIGINT):
+            app(arguments, prog_name="gemmsmith")
     except USER_ERRORS as error:
         print(f"gemmsmith: {error}", file=sys.stderr)
         sys.exit(1)

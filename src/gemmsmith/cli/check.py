@@ -72,7 +72,8 @@ def check(
     out.print(_table(families, verdicts))
     for reason, count in Counter(v.detail for v in verdicts if v.status == "not run").items():
         out.print(f"{count} trials were not run, because {reason}.")
-    out.print(f"{device} {'passed' if passed else 'FAILED'}, in {seconds:.0f} s.")
+    outcome = "passed" if passed else "FAILED" if counts["failed"] else "incomplete"
+    out.print(f"{device} {outcome}, in {seconds:.0f} s.")
     summary = {"device": device, "passed": passed, "seconds": seconds, "counts": counts}
     options.write_json(json, summary | {"trials": [verdict.as_json() for verdict in verdicts]})
     if not passed:

@@ -13,7 +13,7 @@ from rich.progress import Progress
 from typer import Argument, Option
 
 import gemmsmith as gs
-from gemmsmith.cli import npy, options
+from gemmsmith.cli import interrupts, npy, options
 from gemmsmith.large import out_of_core
 from gemmsmith.large.blocks import Blocked
 from gemmsmith.planning.options import Options
@@ -59,12 +59,10 @@ def multiply(
     terms = 1 if alpha is None else alpha, 0, npy.read(bias) if bias else None
     product = Blocked(keywords, (*operands, None, *terms), epilogue)
 
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) == signal.SIG_DFL:  # Like Ctrl-C, it removes the draft.
-            signal.signal(ending, signal.default_int_handler)
     stderr = Console(stderr=True)
     shape, result = product.geometry.result_shape, product.arithmetic.result.numpy
     with (
+        interrupts.heeded(signal.SIGTERM, signal.SIGHUP),  # Like Ctrl-C, they remove the draft.
         npy.replacing(output, shape, result) as out,
         # Tiles may be minutes apart, so the time left is estimated from all of them.
         Progress(
@@ -74,6 +72,7 @@ def multiply(
         bar = progress.add_task("Multiplying", total=1)
 
         def advance(fraction: float) -> None:
+            interrupts.check()
             progress.advance(bar, fraction)
 
         advance(0)
@@ -85,6 +84,7 @@ def multiply(
             from gemmsmith.large import cluster
 
             cluster.multiply(scheduler, keywords, values, epilogue, budget, advance)
+        interrupts.check()
 
 
 def _operand(path: Path, transposed: bool) -> Any:

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX, open_memmap
 
 from gemmsmith import drafts
 from gemmsmith.large.mappings import reserve
+
+OTHER_FORMATS = {
+    suffix: name
+    for name, suffixes in {
+        "text": ".csv .tsv .txt .json",
+        "an .npz archive": ".npz",
+        "a PyTorch file": ".pt .pth",
+        "a file of named tensors": ".safetensors .gguf .h5 .hdf5 .mat",
+        "a table": ".parquet .xlsx",
+        "a pickle": ".pkl .pickle",
+    }.items()
+    for suffix in suffixes.split()
+}
 
 
 def read(path: Path) -> np.memmap[Any, Any]:
@@ -34,8 +47,7 @@ def _diagnosis(path: Path, complaint: str) -> str:
     with path.open("rb") as file:
         is_npy = file.read(len(MAGIC_PREFIX)) == MAGIC_PREFIX
     if not is_npy:
-        kind = "an .npz archive" if zipfile.is_zipfile(path) else "not an .npy file"
-        return f"is {kind}; save one array with numpy.save"
+        return f"is {_other_format(path)}; save one array with numpy.save"
     if "Python objects" in complaint:
         return "holds pickled objects, which are never loaded; save an array of numbers"
     if "file size" in complaint or "EOF: reading" in complaint:
@@ -43,9 +55,21 @@ def _diagnosis(path: Path, complaint: str) -> str:
     return f"has a header that NumPy cannot read ({complaint.splitlines()[0]}); save it again"
 
 
+def _other_format(path: Path) -> str:
+    with suppress(BadZipFile, NotImplementedError, ValueError), ZipFile(path) as archive:
+        if any(name.endswith("/data.pkl") for name in archive.namelist()):
+            return "a PyTorch file, which is never unpickled"
+        if all(name.endswith(".npy") for name in archive.namelist()):
+            return "an .npz archive"
+    named = OTHER_FORMATS.get(path.suffix.lower())
+    return f"not an .npy file, but by its name {named}" if named else "not an .npy file"
+
+
 @contextmanager
 def replacing(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[Any]:
     """A mapped array that becomes the file `path` if the block ends without an exception."""
+    if named := OTHER_FORMATS.get(path.suffix.lower()):
+        raise ValueError(f"{path} names {named}, and only .npy is written; end the name in .npy")
     if dtype.type.__module__ != "numpy":
         raise TypeError(f".npy files have no name for {dtype}; choose another with --out-dtype")
     with drafts.replacing(path) as draft:

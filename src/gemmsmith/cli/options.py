@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -16,6 +16,7 @@ from typer import Argument, Option
 from gemmsmith import dtypes
 from gemmsmith.bench import cases
 from gemmsmith.bench.cases import Case
+from gemmsmith.cli import interrupts
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ PrecisionMode = Annotated[str, Option(help=f"One of {', '.join(cases.PRECISIONS)
 Fused = Annotated[str, Option(help=f"One of {', '.join(cases.EPILOGUES[1:])}.")]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, or the simulator, as in sim:sm_80.")]
 Kernel = Annotated[str | None, Option(help="Force a kernel family.")]
-Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default, all that may run.")]
+Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default, as `info` shows.")]
 JsonPath = Annotated[
     Path | None, Option("--json", dir_okay=False, help="Write JSON to this file, or - for stdout.")
 ]
@@ -88,11 +89,11 @@ def aligned(facts: Mapping[str, str]) -> str:
     return "\n".join(f"{name:{width}}  {fact}" for name, fact in facts.items())
 
 
-def progress(items: Iterable[T], description: str, total: int) -> Iterable[T]:
+def progress(items: Iterable[T], description: str, total: int) -> Iterator[T]:
     """A bar on a terminal. It has no thread of its own, which would disturb a timing."""
     stderr = Console(stderr=True)
     hidden = not stderr.is_terminal
-    return track(
+    tracked = track(
         items,
         description,
         total,
@@ -101,6 +102,9 @@ def progress(items: Iterable[T], description: str, total: int) -> Iterable[T]:
         transient=True,
         disable=hidden,
     )
+    for item in tracked:
+        interrupts.check()
+        yield item
 
 
 def write_json(path: Path | None, document: Any) -> None:

@@ -12,7 +12,7 @@ import gemmsmith as gs
 from gemmsmith.bench.contenders import executable_of
 from gemmsmith.bench.operands import blank_operands
 from gemmsmith.bench.report import duration
-from gemmsmith.cli import options
+from gemmsmith.cli import interrupts, options
 
 
 def tune(
@@ -39,6 +39,7 @@ def tune(
         )
     out, records, all_right = options.console(json), [], True
     for case in chosen:
+        interrupts.check()
         a, b, bias = blank_operands(case)
         executable = executable_of(gs.plan(a, b, bias=bias, device=device, **case.keywords))
         timings = driver.tune(executable.problem, executable.device)

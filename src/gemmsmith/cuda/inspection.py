@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import shutil
 import subprocess
 import tempfile
 from collections import Counter
@@ -91,10 +92,12 @@ def assemble(ptx: str, arch: int) -> Assembled:
 
 def _run(wheel: str, tool: str, *args: str | Path) -> subprocess.CompletedProcess[str]:
     try:
-        path = next(file.locate() for file in files(wheel) or () if file.name == tool)
+        path = next(str(file.locate()) for file in files(wheel) or () if file.name == tool)
     except (PackageNotFoundError, StopIteration):
-        raise ImportError(f"this needs NVIDIA's {tool}: pip install '{wheel}>=13'") from None
-    done = subprocess.run([str(path), *args], capture_output=True, text=True)
+        path = shutil.which(tool) or ""
+    if not path:
+        raise ImportError(f"this needs NVIDIA's {tool} on the PATH, or pip install '{wheel}>=13'")
+    done = subprocess.run([path, *args], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{tool} failed: {done.stderr.strip()}")
     return done
