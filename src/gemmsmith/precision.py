@@ -118,15 +118,23 @@ def permitted_by(mode: str, strict: Precision) -> Precision | None:
     return Precision(lhs, rhs, strict.acc)
 
 
+def greatest(operand: Levels) -> int:
+    """The greatest magnitude that an integer operand can have in its registers."""
+    dtype = operand.memory if holds(operand.register, operand.memory) else operand.register
+    return 1 if dtype is dtypes.bool_ else max(map(abs, dtype.bounds))
+
+
 def exact_over(k: int, precision: Precision) -> Precision:
-    """Widen an integer accumulator to 64 bits if a sum of `k` products could overflow it."""
+    """Widen an integer accumulator to 64 bits if a sum of `k` products could overflow it.
+
+    Those 64 bits are signed, so that an epilogue may subtract, unless the operands are uint64.
+    """
     total = precision.acc.register
     if not total.is_integer:
         return precision
-    left, right = (max(map(abs, x.register.bounds)) for x in (precision.lhs, precision.rhs))
-    if k * left * right <= total.bounds[1]:
+    if total.bits < 64 and k * greatest(precision.lhs) * greatest(precision.rhs) <= total.bounds[1]:
         return precision
-    wide = dtypes.int64 if total.kind == "int" else dtypes.uint64
+    wide = dtypes.uint64 if precision.lhs.register is dtypes.uint64 else dtypes.int64
     return replace(precision, acc=replace(precision.acc, register=wide))
 
 

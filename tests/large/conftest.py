@@ -44,6 +44,9 @@ A, B = whole((21, 150)), whole((150, 19))
 A8, B8 = whole((21, 150), "int8", 127), whole((150, 19), "int8", 127)
 # In float16, these sums would lose their last bits if a part of one were ever rounded.
 A16, B16 = whole((21, 150), "float16", 40), whole((150, 19), "float16", 40)
+A32, B32 = whole((21, 150), "int32", 2**31 - 1), whole((150, 19), "int32", 2**31 - 1)
+# The sums are small, though their halves pass 64 bits.
+CANCELLING = np.hstack([A32, -A32, A8]), np.vstack([abs(B32), abs(B32), B8])
 HALF = gs.Levels("float32", "float16", "float16")
 
 CALLS = {
@@ -59,6 +62,14 @@ CALLS = {
     ),
     "int8 widened": Call(A8, B8, {"dtype": "int32"}),
     "int8 scaled": Call(A8, B8, {"alpha": 1 / 256, "out_dtype": "int8"}),
+    "int16 saturates": Call(A32.astype("int16"), B32.astype("int16"), {"out_dtype": "int32"}),
+    "past 64 bits, as floats": Call(A32, B32, {"out_dtype": "float64", "alpha": 3}),
+    "past 64 bits, saturating": Call(*CANCELLING, {"out_dtype": "int16", "bias": B32[0] >> 20}),
+    "past 64 bits, unsigned": Call(*(abs(x).astype("u8") for x in (A32, B32)), {"alpha": 1.0}),
+    "past 64 bits, to a function": Call(
+        *CANCELLING, {"epilogue": lambda v: v >> 2, "out_dtype": "int32"}
+    ),
+    "wrapping by order": Call(A32, B32, {"precision": gs.Precision.uniform("int32"), "alpha": 3}),
     "cast to integers": Call(A / 3, B, {"dtype": "int8", "casting": "unsafe"}),
     "fused": Call(A, B, {"alpha": whole((21, 1)), "bias": whole(19), "epilogue": "relu"}),
     "extras": Call(A, B, {"epilogue": lambda v, g, s: v * g + s, "extras": (whole((21, 19)), 2)}),

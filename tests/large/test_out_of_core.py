@@ -82,6 +82,15 @@ def test_bad_input_is_refused_before_anything_is_written(mapped):
     assert (out == 1).all()
 
 
+def test_integers_too_large_to_be_exact_are_refused_before_anything_is_written(mapped):
+    x = np.ones((12, 60), np.int64)
+    x[-1, -1] = 2**62
+    a, out = mapped(x), mapped(np.full((12, 12), 7.0))
+    with pytest.raises(OverflowError, match="too large to be exact"):
+        gs.matmul(a, a.T, out, alpha=1.0)
+    assert (out == 7).all()
+
+
 def test_pages_of_files_are_handed_back(tmp_path, monkeypatch):
     def resident():
         with open("/proc/self/smaps") as smaps:

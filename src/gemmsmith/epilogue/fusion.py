@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gemmsmith.dtypes import DType, bool_, float32, float64
+from gemmsmith.dtypes import DType, bool_, float32, float64, int64
 from gemmsmith.epilogue.program import Epilogue, Step
-from gemmsmith.epilogue.promotion import COMPLEX, FLOAT, Term, Typed, Weak, Writer, rank
+from gemmsmith.epilogue.promotion import COMPLEX, FLOAT, INTEGER, Term, Typed, Weak, Writer, rank
 from gemmsmith.epilogue.recording import Tape, number_rank, record
+from gemmsmith.epilogue.unwrapping import GREATEST_WEIGHT
 from gemmsmith.tracer import TraceError
 
 NAMES = ("relu", "gelu", "gelu_tanh", "silu")
@@ -50,12 +51,14 @@ def fuse(
     bias: Any = None,
     epilogue: str | Callable[..., Any] | None = None,
     extras: Sequence[Any] = (),
+    reach: int | None = None,
 ) -> Fusion:
     """Describe `epilogue(alpha * total + beta * out + bias, *extras)`, and its rounding.
 
     `natural` is the type of the bare product, and `out` that of the caller's array, if any.
     `alpha`, `bias` and each extra are numbers, or the DTypes of arrays. `beta` is a number.
     The stored type is `out_dtype` (which saturates), else `out`, else the default result.
+    `reach` is the greatest magnitude of an integer sum that is to be exact, and so not to wrap.
 
     Calls that differ only in their numbers get the same `Epilogue` object, except that a `beta` of
     zero and an `alpha` of the integer 1 are left out. The caller's function is run each time.
@@ -82,6 +85,8 @@ def fuse(
         None if bias is None else _form(bias, "bias"),
         tuple([_form(extra, "an extra") for extra in extras]) if extras else (),
         tape,
+        reach,
+        () if reach is None else tuple(map(_greatest, numbers[:_FIRST_RECORDED])),
     )
     recipe = _recipe(request)
     scalars = tuple([convert(numbers[position]) for position, convert in recipe.scalars])
@@ -106,6 +111,13 @@ def _form(x: Any, name: str) -> DType | int:
     return form
 
 
+def _greatest(x: Any) -> int:
+    """A bound on an integer term, which is the same for all numbers of 32 bits."""
+    if type(x) is DType:
+        return max(map(abs, x.bounds))
+    return 1 << max(31, int(x).bit_length()) if number_rank(x) == INTEGER else 1
+
+
 class _Request(NamedTuple):
     """Everything about a call that shapes its epilogue."""
 
@@ -119,6 +131,13 @@ class _Request(NamedTuple):
     bias: Form
     extras: tuple[Form, ...]
     tape: Tape
+    reach: int | None
+    greatest: tuple[int, ...]
+    """Of alpha, beta and bias, if there is a reach."""
+
+    @property
+    def may_pass_accumulator(self) -> bool:
+        return self.reach is not None and self.reach > self.accumulator.bounds[1]
 
     @property
     def forms(self) -> list[DType | int]:
@@ -157,22 +176,36 @@ def _write(request: _Request, floating: bool) -> _Recipe:
     writer = Writer(float64 if is_double else float32)
     inputs: list[str | int] = []
 
-    def term(form: DType | int, name: str, position: int) -> Term:
+    def term(form: Form, name: str, position: int) -> Term | None:
+        if form is None:
+            return None
         if isinstance(form, int):
             return Weak(position, form)
         inputs.append(name)
         return writer.input(form)
 
+    alpha = term(request.alpha, "alpha", _ALPHA)
+    previous = term(request.out if request.reads_out else None, "out", _BETA)
+    bias = term(request.bias, "bias", _BIAS)
+
+    def with_terms(value: Typed) -> Typed:
+        if alpha is not None:
+            value = writer.apply("multiply", alpha, value)
+        if previous is not None:
+            value = writer.apply("multiply_add", Weak(_BETA, request.beta), previous, value)
+        return value if bias is None else writer.apply("add", value, bias)
+
     value = Typed(0, accumulator)
     if floating:
-        value = writer.cast(value, writer.default(max(FLOAT, rank(accumulator))))
-    if request.alpha is not None:
-        value = writer.apply("multiply", term(request.alpha, "alpha", _ALPHA), value)
-    if request.reads_out and request.out is not None:
-        previous = term(request.out, "out", _BETA)
-        value = writer.apply("multiply_add", Weak(_BETA, request.beta), previous, value)
-    if request.bias is not None:
-        value = writer.apply("add", value, term(request.bias, "bias", _BIAS))
+        if request.may_pass_accumulator:
+            value = _whole_sum(writer, writer.working)
+        value = with_terms(writer.cast(value, writer.default(max(FLOAT, rank(accumulator)))))
+    elif request.reach is None:
+        value = with_terms(value)
+    else:
+        terms = [x for x in (alpha, previous, bias) if x is not None]
+        has_terms = any(INTEGER in (rank(x), rank(accumulator)) for x in terms)
+        value = _exact_integer(writer, request, with_terms, has_terms)
 
     arguments: list[Term] = [value]
     for position, form in enumerate(request.extras):
@@ -182,12 +215,47 @@ def _write(request: _Request, floating: bool) -> _Recipe:
     result = _replay(writer, request.tape, arguments)
 
     highest = max(rank(result), FLOAT if floating else 0)
+    if not floating and rank(value) == FLOAT:  # It is an integer, already rounded for storing.
+        highest = INTEGER
     default = natural if highest <= rank(natural) else writer.default(highest)
     stored = _store(writer, result, default, request)
     if stored.position != len(writer.steps):
         writer.add(Step("cast", stored.dtype, (stored.position,)))
     scalars = tuple((position, _converter(dtype)) for position, dtype in writer.numbers)
     return _Recipe(Epilogue(accumulator, tuple(writer.steps)), default, tuple(inputs), scalars)
+
+
+def _whole_sum(writer: Writer, dtype: DType) -> Typed:
+    """A sum that may have wrapped in 64 bits, as a float."""
+    return writer.unwrap(Typed(0, int64), writer.add(Step("estimate", float64)), dtype)
+
+
+def _exact_integer(
+    writer: Writer, request: _Request, with_terms: Callable[[Typed], Typed], has_terms: bool
+) -> Typed:
+    """`alpha * total + beta * out + bias` in integers, as the function or the store needs it."""
+    total, stored = Typed(0, request.accumulator), request.out_dtype
+    wide = total.dtype if total.dtype.bits == 64 else int64
+    if stored is None or request.extras or request.tape not in (_TAPES[None], _TAPES["relu"]):
+        # Saturating first would change what a function computes, so its sum has to fit.
+        if request.may_pass_accumulator:
+            estimate = writer.add(Step("estimate", float64))
+            total = writer.add(Step("fitting", wide, (0, estimate.position)))
+        return with_terms(writer.cast(total, wide) if has_terms or rank(total) else total)
+
+    wrapped = with_terms(writer.cast(total, wide) if has_terms else total)
+    alpha, beta, bias = request.greatest
+    previous = beta * _greatest(stored) if request.reads_out else 0
+    reach = (request.reach or 0) * (1 if request.alpha is None else alpha) + previous + bias
+    if not request.may_pass_accumulator and (reach <= int64.bounds[1] or wrapped == total):
+        return wrapped
+    if previous > GREATEST_WEIGHT:  # It may cancel the rest, and leave only the estimate's error.
+        raise OverflowError("beta is too large for an exact result in 64-bit integers: use a float")
+    near = _whole_sum(writer, float64) if request.may_pass_accumulator else total
+    near = with_terms(writer.cast(near, float64))
+    if rank(stored) >= FLOAT:
+        return writer.unwrap(wrapped, near, float32 if stored.real is float32 else float64)
+    return writer.unwrap(wrapped, near, stored if stored.is_integer else int64)
 
 
 def _replay(writer: Writer, tape: Tape, terms: list[Term]) -> Term:

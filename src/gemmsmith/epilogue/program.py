@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gemmsmith.dtypes import DType
 from gemmsmith.epilogue.operations import OPERATIONS, fixed_power
+from gemmsmith.epilogue.unwrapping import unwrap
 from gemmsmith.tracer import Value
 
 
@@ -57,6 +58,27 @@ class Epilogue:
     def is_identity(self) -> bool:
         return not self.steps
 
+    @cached_property
+    def needs_estimate(self) -> bool:
+        """Whether it reads the sum as computed in float64 too, since the integer may have wrapped.
+
+        No kernel takes such an epilogue: see `given_estimate`.
+        """
+        return any(step.operation == "estimate" for step in self.steps)
+
+    @property
+    def must_fit(self) -> DType | None:
+        """The type that the estimate must show every sum to fit, before any result is stored."""
+        return next((step.dtype for step in self.steps if step.operation == "fitting"), None)
+
+    def given_estimate(self, position: int) -> Epilogue:
+        """The same, with the estimate as the input at this position."""
+        steps = (
+            Step("input", step.dtype, literal=position) if step.operation == "estimate" else step
+            for step in self.steps
+        )
+        return Epilogue(self.accumulator, tuple(steps))
+
     def apply(self, total: Value, inputs: Sequence[Value], scalars: Sequence[Value]) -> Value:
         """Trace the epilogue. An input has as many lanes as `total`, or one."""
         values = [total]
@@ -64,8 +86,10 @@ class Epilogue:
             arguments = [values[operand] for operand in operands]
             if operation in ("input", "scalar"):
                 value = (inputs if operation == "input" else scalars)[int(literal)]
-            elif operation in ("cast", "saturate"):
+            elif operation in ("cast", "saturate", "fitting"):
                 value = arguments[0].to(dtype, saturate=operation == "saturate")
+            elif operation == "unwrap":
+                value = unwrap(arguments[0], arguments[1], dtype)
             elif operation == "fixed_power":
                 value = fixed_power(arguments[0], literal)
             else:

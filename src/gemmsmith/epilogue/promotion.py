@@ -88,6 +88,9 @@ class Writer:
         operation = "saturate" if saturate and dtype.is_integer else "cast"
         return self.add(Step(operation, dtype, (x.position,)))
 
+    def unwrap(self, wrapped: Typed, estimate: Typed, dtype: DType) -> Typed:
+        return self.add(Step("unwrap", dtype, (wrapped.position, estimate.position)))
+
     def astype(self, x: Term, dtype: DType) -> Typed:
         rounded = self.cast(x, dtype)
         return self.cast(rounded, self.working) if dtype in NARROW_FLOATS else rounded

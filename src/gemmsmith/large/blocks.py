@@ -12,12 +12,18 @@ from numpy.typing import NDArray
 from gemmsmith import arrays, dtypes
 from gemmsmith.dtypes import DType
 from gemmsmith.epilogue import Recording, record
-from gemmsmith.planning import elements, preparation, shapes
+from gemmsmith.epilogue.unwrapping import GREATEST_ERROR
+from gemmsmith.planning import elements, estimation, preparation, shapes
 from gemmsmith.planning.calls import Calls
 from gemmsmith.planning.options import ALPHA, BETA, EXTRAS, OUT, A, B, Options, name_of
 from gemmsmith.precision import Levels, Precision, holds
 
 Block = NDArray[Any]
+Sums = tuple[Block, ...]
+"""A block of sums in the accumulator's type, and then their estimates if they may have wrapped."""
+
+_LOW_BITS = 47
+"""Where a sum of more than 64 bits is cut in two, so that both parts can be estimated again."""
 
 _calls = Calls()
 
@@ -37,23 +43,40 @@ class Arithmetic:
     epilogue: Any
     natural: DType
     """The type of the bare product."""
-    accumulator: DType
+    precision: Precision
+    depth: int
+    """The whole of K."""
     result: DType
     saturates: bool
     wraps: bool
     """Integers wrap to `natural` on their way into a result of another type."""
     is_bare: bool
     """The sum is the result, as it stands."""
+    is_estimated: bool
+    may_refuse: bool
+    """Whether the operands' values may prove too large for an exact result."""
+
+    @property
+    def accumulator(self) -> DType:
+        return self.precision.acc.register
 
     def multiply(self, a: Block, b: Block, out: Block, terms: Sequence[Any]) -> None:
         _calls.multiply_any(self.options, (a, b, out, *terms), self.epilogue)
 
-    def accumulate(self, a: Block, b: Block, total: Block | None, out: Block | None) -> Block:
-        """`total + a @ b` in the accumulator's type. `out` is `total`, or None."""
+    def accumulate(self, a: Block, b: Block, sums: Sums | None, out: Sums | None) -> Sums:
+        """`sums + a @ b`. `out` is `sums`, or None."""
         if self.accumulator.is_integer and not isinstance(self.options.precision, Precision):
             # `dtype` is needed to keep the sum wide, so a cast that it asked for is made here.
             a, b = (self._narrowed(x) for x in (a, b))
-        return _calls.multiply_any(self._summing(), (a, b, out, 1, 0, total), None)
+        ways = [self._summing()]
+        if self.is_estimated:
+            ways.append(Options(dtype=np.float64, device=self.options.device))
+            if estimation.depends_on_values(self.depth, self.precision):
+                estimation.check(self.depth, self.precision, a, b)
+        return tuple(
+            _calls.multiply_any(way, (a, b, out and total, 1, 0, total), None)
+            for way, total in zip(ways, sums or [None] * len(ways), strict=True)
+        )
 
     def check_kernel(self, a: Any, b: Any) -> None:
         """Raise if no kernel would multiply blocks of these shapes and types. None is compiled."""
@@ -61,19 +84,27 @@ class Arithmetic:
         values, views = (a, b, None, 1, 0, None), (_view(a), _view(b), None, None, None, None)
         preparation.describe(self._summing(), values, libraries, views, None, preparation.serve)
 
-    def finish(self, total: Block, out: Block, terms: Sequence[Any]) -> None:
+    def finish(self, sums: Sums, out: Block, terms: Sequence[Any]) -> None:
         """Apply the epilogue to a whole sum. A kernel does, as it multiplies each row by one."""
 
         def as_rows(x: Any) -> Any:
             return x[..., None, :] if is_array(x) else x
 
-        one = np.ones((1, 1), total.dtype)
+        total, *estimate = sums
+        factors, parts = np.ones((1, 1), total.dtype), as_rows(total)
+        if estimate:  # No array holds such a sum, so the kernel adds it up again from two parts.
+            least = np.maximum(
+                estimate[0] - GREATEST_ERROR, 0 if total.dtype.kind == "u" else -np.inf
+            )
+            high = (least / 2**_LOW_BITS).astype(total.dtype)
+            factors = np.array([[1, 2**_LOW_BITS]], total.dtype)
+            parts = np.stack([total - (high << _LOW_BITS), high], axis=-2)
         options = Options(
             casting="unsafe",
             out_dtype=self.result if self.saturates else None,
             device=self.options.device,
         )
-        values = (one, *map(as_rows, (total, out, *terms)))
+        values = (factors, parts, *map(as_rows, (out, *terms)))
         _calls.multiply_any(options, values, self._wrapping if self.wraps else self.epilogue)
 
     def _summing(self) -> Options:
@@ -126,18 +157,26 @@ class Blocked:
             epilogue = Recording(*record(epilogue, extras))
 
         default, result = fusion.default_result, fusion.epilogue.result
+        is_estimated = fusion.epilogue.needs_estimate
         self.arithmetic = Arithmetic(
             options._replace(axes=None, order="C"),
             epilogue,
             natural=fuser.natural,
-            accumulator=precision.acc.register,
+            precision=precision,
+            depth=geometry.k,
             result=result,
-            saturates=fuser.out_dtype is not None,
+            saturates=fuser.out_dtype is not None
+            and (fuser.reach is not None or not fuser.accumulator.is_integer),
             wraps=fuser.out_dtype is None
             and fuser.natural.is_integer
             and default is fuser.natural
             and default is not result,
             is_bare=fusion.epilogue.is_identity,
+            is_estimated=is_estimated,
+            may_refuse=is_estimated
+            and bool(
+                fusion.epilogue.must_fit or estimation.depends_on_values(geometry.k, precision)
+            ),
         )
         self.shape = (*geometry.batch, geometry.m, geometry.n)
         self._has_rows, self._has_columns = len(a.shape) > 1, len(b.shape) > 1

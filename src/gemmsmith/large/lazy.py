@@ -23,7 +23,7 @@ from dask.task_spec import Task, TaskRef
 
 from gemmsmith import cpu
 from gemmsmith.epilogue import is_number
-from gemmsmith.large.blocks import Arithmetic, Block, Blocked, is_array
+from gemmsmith.large.blocks import Arithmetic, Block, Blocked, Sums, is_array
 from gemmsmith.planning.options import BETA, OUT, Options, name_of
 from gemmsmith.problem import Encoded, Unsupported
 
@@ -184,7 +184,7 @@ def _multiply(
     return out
 
 
-def _accumulate(arithmetic: Arithmetic, earlier: Block | None, *operands: Block) -> Block:
+def _accumulate(arithmetic: Arithmetic, earlier: Sums | None, *operands: Block) -> Sums:
     with _single_threaded:
         total = arithmetic.accumulate(operands[0], operands[1], earlier, out=None)
         for a, b in zip(operands[2::2], operands[3::2], strict=True):
@@ -192,16 +192,16 @@ def _accumulate(arithmetic: Arithmetic, earlier: Block | None, *operands: Block)
     return total
 
 
-def _add(first: Block, second: Block) -> Block:
+def _add(first: Sums, second: Sums) -> Sums:
     with np.errstate(all="ignore"):
-        return first + second
+        return tuple(map(np.add, first, second))
 
 
 def _finish(
-    arithmetic: Arithmetic, shape: tuple[int, ...], total: Block, old: Any, *terms: Any
+    arithmetic: Arithmetic, shape: tuple[int, ...], total: Sums, old: Any, *terms: Any
 ) -> Block:
-    if arithmetic.is_bare and total.shape == shape:
-        return total
+    if arithmetic.is_bare and total[0].shape == shape:
+        return total[0]
     out = _new_block(arithmetic, shape, old)
     with _single_threaded:
         arithmetic.finish(total, out, terms)

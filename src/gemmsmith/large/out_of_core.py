@@ -55,7 +55,8 @@ def multiply(
     elif arrays.overlaps_itself(arrays.NUMPY.view(out)):
         raise ValueError("several elements of out share memory: pass an out that is not broadcast")
 
-    target = _scratch(out) if _is_read(out, [a, b, *terms]) else out
+    must_wait = product.arithmetic.may_refuse and values[OUT] is not None
+    target = _scratch(out) if must_wait or _is_read(out, [a, b, *terms]) else out
     if target is not out and adopted[BETA]:
         mappings.copy(product.aligned(target), product.aligned(out))
     if out.size:
@@ -79,6 +80,8 @@ def _multiply_tiles(
     sizes = (*product.shape, depth)
     mapped = [x.resident for x in (a, b, out, *terms) if mappings.root(x.array) is not None]
     sums = Resident((*batch, m, n), arithmetic.accumulator.itemsize)
+    if arithmetic.is_estimated:  # The estimates, and the parts that a finished sum is cut into.
+        mapped.append(Resident((*batch, m, n), 48))
     tile = tiling.choose_tile(
         sizes, mapped, None if arithmetic.options.reproducible else sums, budget
     )
@@ -94,7 +97,7 @@ def _multiply_tiles(
             if total is None:
                 arithmetic.multiply(a.load(window), b.load(window), result, blocks)
             elif arithmetic.is_bare:
-                result[...] = total
+                result[...] = total[0]
             else:
                 arithmetic.finish(total, result, blocks)
             out.store()

@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import Any
 
 from gemmsmith import arrays
+from gemmsmith.planning import estimation
 from gemmsmith.planning.options import ALPHA, BETA, BIAS, EXTRAS, OUT, A, B
 from gemmsmith.planning.preparation import Prepared
 
@@ -152,7 +153,8 @@ def _stream_getter(prepared: Prepared) -> Callable[[], int]:
 
 
 def _launcher(prepared: Prepared) -> Callable[[Sequence[int], Sequence[Any], int], Any]:
-    run, device = prepared.executable.run, prepared.device
+    run = estimation.checking(prepared.executable.run, prepared.problem, prepared.views)
+    device = prepared.device
     if 0 in prepared.result.shape:
         return lambda addresses, scalars, stream: None
     libraries = [x for x in prepared.libraries if x and x is not arrays.ENCODED]

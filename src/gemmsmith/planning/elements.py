@@ -14,7 +14,7 @@ from gemmsmith.arrays import Library, View
 from gemmsmith.dtypes import DType
 from gemmsmith.epilogue import Fusion, fuse
 from gemmsmith.planning.options import ALPHA, OUT, A, B, Options
-from gemmsmith.precision import Levels, Precision, exact_over, holds
+from gemmsmith.precision import Levels, Precision, exact_over, greatest, holds
 
 _SWAPPED = ">" if np.little_endian else "<"
 _KIND_ORDER = ("bool", "uint", "int", "float", "complex")
@@ -29,6 +29,7 @@ class Fuser:
     out_dtype: DType | None
     array_types: tuple[DType | None, ...]
     """For each of the call's values, its type if it is an array."""
+    reach: int | None = None
 
     def __call__(self, values: Sequence[Any], epilogue: Any) -> Fusion:
         types = self.array_types
@@ -45,6 +46,7 @@ class Fuser:
             bias=bias,
             epilogue=epilogue,
             extras=extras,
+            reach=self.reach,
         )
 
 
@@ -74,21 +76,38 @@ def choose(
     precision = given or _strict(a.dtype, b.dtype, out_dtype or natural, common)
     types = tuple(view and view.dtype for view in views)
     fuser = Fuser(precision.acc.register, natural, out_dtype, types)
-    fusion = fuser(values, epilogue)
     if given is not None:
         stored = (out and out.dtype) or out_dtype or given.acc.memory
         _check_memory(given, a.dtype, b.dtype, stored)
-        if stored is not fusion.default_result:
+        if out_dtype is None and stored is not fuser(values, epilogue).default_result:
             fuser = replace(fuser, out_dtype=stored)
-    elif any(x and x.kind in ("float", "complex") for x in (fusion.default_result, out_dtype)):
-        precision = exact_over(k, precision)
-        fuser = replace(fuser, accumulator=precision.acc.register)
-    if (fuser.accumulator, fuser.out_dtype) != (fusion.epilogue.accumulator, out_dtype):
-        fusion = fuser(values, epilogue)
+    # A Precision that stores its accumulator as it is orders every integer step to wrap in it.
+    is_converted = fuser.out_dtype is not None and not (given and stored is fuser.accumulator)
+    if not _is_floating(fuser.accumulator) and (
+        is_converted or _is_floating(fuser(values, epilogue).default_result)
+    ):
+        precision = given or exact_over(k, precision)
+        reach = _reach(k, precision, may_wrap=given is not None)
+        fuser = replace(fuser, accumulator=precision.acc.register, reach=reach)
+    fusion = fuser(values, epilogue)
 
     if out is not None and fuser.out_dtype is None:
         _check_cast("output", fusion.default_result, out.dtype, options.casting, out.swapped)
     return given or _storing(precision, fusion.epilogue.result), fuser, fusion
+
+
+def _is_floating(dtype: DType) -> bool:
+    return dtype.kind in ("float", "complex")
+
+
+def _reach(k: int, precision: Precision, may_wrap: bool) -> int:
+    """The greatest magnitude of a sum of integers, rounded up so that like calls share a recipe."""
+    total = precision.acc.register
+    if total is dtypes.bool_:
+        return 1
+    if may_wrap:
+        return total.bounds[1]
+    return (1 << (k * greatest(precision.lhs) * greatest(precision.rhs)).bit_length()) - 1
 
 
 def _requested(name: str, spec: Any) -> DType | None:

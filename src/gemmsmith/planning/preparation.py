@@ -9,7 +9,7 @@ from typing import Any
 
 from gemmsmith import arrays
 from gemmsmith.arrays import Library, View
-from gemmsmith.planning import elements, shapes
+from gemmsmith.planning import elements, estimation, shapes
 from gemmsmith.planning.options import ALPHA, BETA, BIAS, EXTRAS, OUT, A, B, Options, name_of
 from gemmsmith.precision import permitted_by
 from gemmsmith.problem import MAX_ALIGNMENT, Executable, Layout, Problem
@@ -102,9 +102,15 @@ def describe(
         reproducible=bool(options.reproducible),
     )
     device = _device(options.device, home)
+
+    def served(problem: Problem, kernel: str | None) -> Executable:
+        if problem.epilogue.needs_estimate:
+            return estimation.Estimated(problem, served, kernel, home)
+        return serve(problem, device, kernel, home == "cpu")
+
     return Prepared(
         problem=problem,
-        executable=serve(problem, device, options.kernel, home == "cpu"),
+        executable=served(problem, options.kernel),
         device=device,
         library=library,
         libraries=libraries,

@@ -37,16 +37,20 @@ class Buffer:
 
     def read(self, target: np.ndarray, start: int = 0) -> np.ndarray:
         """Fill a contiguous host array, once the stream's work has ended."""
-        source = self._place(start, target.nbytes)
-        with self.device.current(), outside_capture():
-            check(cu.cuMemcpyDtoHAsync(target.ctypes.data, source, target.nbytes, self.stream))
-            self.device.synchronize(self.stream)
+        download(self.device, self._place(start, target.nbytes), target, self.stream)
         return target
 
     def _place(self, start: int, nbytes: int) -> int:
         if not 0 <= start <= self.nbytes - nbytes:
             raise IndexError(f"{nbytes} bytes from {start} are outside a buffer of {self.nbytes}")
         return self.address + start
+
+
+def download(device: Device, address: int, target: np.ndarray, stream: int) -> None:
+    """`Buffer.read`, for anyone's memory."""
+    with device.current(), outside_capture():
+        check(cu.cuMemcpyDtoHAsync(target.ctypes.data, address, target.nbytes, stream))
+        device.synchronize(stream)
 
 
 def _release(device: Device, address: int, stream: int) -> None:
