@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 import torch
 from support.devices import on_every_device
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import gemmsmith as gs
 
@@ -110,3 +113,95 @@ def test_a_repeated_plan_notices_every_difference():
     z.untyped_storage().resize_(0)
     with pytest.raises(TypeError, match="no dense memory"):
         plan(z, b)
+
+
+def under_fake_mode(function, a):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return function(a)
+
+
+WATCHERS = {
+    "jit.trace": torch.jit.trace,
+    "fx": lambda function, a: torch.fx.symbolic_trace(function),
+    "make_fx": lambda function, a: make_fx(function)(a),
+    "pre-dispatch": lambda function, a: make_fx(function, pre_dispatch=True)(a),
+    "fake tensor": lambda function, a: function(FakeTensorMode().from_tensor(a)),
+    "fake mode": under_fake_mode,
+    "vmap": lambda function, a: torch.vmap(function)(a[None]),
+    "jvp": lambda function, a: torch.func.jvp(function, (a,), (a,)),
+    "grad": lambda function, a: torch.func.grad(lambda a: function(a).sum())(a),
+    "functionalize": lambda function, a: torch.func.functionalize(function)(a),
+    "a constant": lambda function, a: torch.func.functionalize(lambda _: function(a))(a),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", WATCHERS)
+def test_tracers_and_transforms_are_refused(name):
+    a, b, out = counting(2, 3), counting(3, 2), torch.empty(2, 2)
+    plan, into, experts = gs.plan(a, b), gs.plan(a, b, out), b[None]
+    for function in (
+        lambda a: gs.matmul(a, b),
+        lambda a: plan(a, b),
+        lambda a: into(a, b, out),
+        lambda a: gs.plan(a, b)(a, b),
+        lambda a: gs.grouped_matmul(a, experts, [2]),
+    ):
+        for _ in ("unused", "used"):
+            with pytest.raises(TypeError, match=r"gemmsmith\.torch\.matmul"):
+                WATCHERS[name](function, a)
+            assert_close(function(a), a @ b)
+
+
+def test_modes_that_only_look_on():
+    a = counting(2, 2)
+    plan = gs.plan(a, a)
+    for mode in (torch.device("meta"), FlopCounterMode(display=False)):
+        with mode:
+            results = gs.matmul(a, a), plan(a, a), plan(a, a)
+        assert_close(results, (a @ a,) * 3)
+    assert_close(torch.vmap(lambda s: s * plan(a, a))(torch.ones(1))[0], a @ a)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Shedding(torch.Tensor):
+    """As torchvision's images, whose products are plain."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("kind", [Tagged, Shedding])
+def test_a_subclass_chooses_the_results_type(kind):
+    plain = counting(2, 2).requires_grad_()
+    a, plan = plain.as_subclass(kind), gs.plan(plain, plain)
+    expected = torch.matmul(a, plain)
+    for multiply in (gs.matmul, plan, gs.torch.matmul) * 2:
+        multiply(plain, plain)
+        result = multiply(a, plain)
+        assert type(result) is type(expected)
+        assert torch.equal(result, expected)
+        assert torch.equal(
+            *(torch.autograd.grad(y.sum(), plain, None, True)[0] for y in (result, expected))
+        )
+    assert type(gs.matmul(a, a, subok=False)) is torch.Tensor
+    with torch.no_grad(), torch.device("cpu"):
+        out = torch.zeros(2, 2).as_subclass(kind)
+        assert gs.matmul(a, a, out) is out and torch.equal(out, expected)
+
+
+def test_an_inference_tensor_is_written_only_in_inference_mode():
+    a = counting(2, 2)
+    with torch.inference_mode():
+        out = torch.empty(2, 2)
+        plan = gs.plan(a, a, out)
+        plan(a, a, out)
+    for multiply in (gs.matmul, plan) * 2:
+        with pytest.raises(RuntimeError, match="inference tensor"):
+            multiply(a + 1, a, out)
+    assert_close(out, a @ a)

@@ -4,7 +4,16 @@
 else into one of them, and is where another library is first imported.
 """
 
-from gemmsmith.arrays.adoption import PROBES, Foreign, adopt, library_of, locator, probe_all, rewrap
+from gemmsmith.arrays.adoption import (
+    PROBES,
+    Foreign,
+    adopt,
+    delegate,
+    library_of,
+    locator,
+    probe_all,
+    rewrap,
+)
 from gemmsmith.arrays.encoded import ENCODED
 from gemmsmith.arrays.numpy_arrays import NUMPY
 from gemmsmith.arrays.overlap import overlaps, overlaps_itself
@@ -18,6 +27,7 @@ __all__ = [
     "Library",
     "View",
     "adopt",
+    "delegate",
     "dense_strides",
     "library_of",
     "locator",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,10 +89,12 @@ def adopt(value: Any) -> Any:
     if isinstance(value, Encoded):
         _LIBRARIES[kind], PROBES[kind] = encoded.ENCODED, encoded.probe
         return value
-    if _is_instance(value, "torch", "Tensor"):
+    if _is_instance(value, "torch", "Tensor") or _is_instance(value, "torch.fx", "Proxy"):
         with forks.postponed():
             from gemmsmith.arrays import torch_tensors
 
+        if kind not in torch_tensors.PLAIN:
+            return adopt(torch_tensors.ordinary(value))
         _LIBRARIES[kind], PROBES[kind] = torch_tensors.TORCH, torch_tensors.probe
         return value
     if _is_instance(value, "cupy", "ndarray"):
@@ -119,6 +121,15 @@ def adopt(value: Any) -> Any:
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         return dlpack.DLPACK.borrow(value)
     return np.asarray(value)
+
+
+def delegate(multiply: Callable[[Any], Any], values: Sequence[Any], out: Any, subok: bool) -> Any:
+    """The result that subclasses of PyTorch's tensor give, or NotImplemented if none has a say."""
+    if all(type(x) in PROBES or not _is_instance(x, "torch", "Tensor") for x in (*values, out)):
+        return NotImplemented
+    from gemmsmith.arrays import torch_tensors
+
+    return torch_tensors.delegate(multiply, values, out, subok)
 
 
 def rewrap(result: Any, a: Any, b: Any) -> Any:

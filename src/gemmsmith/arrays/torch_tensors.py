@@ -8,18 +8,93 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.autograd import forward_ad
 
 from gemmsmith import dtypes, precision
 from gemmsmith.arrays.view import Library, Locator, View, device_index
 from gemmsmith.dtypes import DType
 
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 _is_grad_enabled = torch.is_grad_enabled
 # A tensor whose storage was freed keeps its shape, and its address is then a mere offset.
 _LOW = 2**36
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a transform or a mode follows what is done to tensors."""
+    return bool(
+        _is_tracing()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+    )
+
+
+def is_traced() -> bool:
+    """Whether torch.jit.trace or make_fx is recording."""
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    modes = torch._C._get_dispatch_mode(proxy), _get_dispatch_mode_pre_dispatch(proxy)
+    return _is_tracing() or any(modes)
+
+
+def _require_no_tracer() -> None:
+    """A tracer would record that the result is allocated, and not that it is filled."""
+    if is_traced():
+        raise _unseen("a tracer")
+    result = torch.empty(0, device="cpu")
+    if _is_virtual(result) or _is_wrapped(result):
+        raise _unseen("torch.func or a mode that wraps tensors")
+
+
+def _unseen(watcher: str) -> TypeError:
+    return TypeError(
+        f"{watcher} cannot follow this call, which reads a tensor's memory itself: use "
+        "gemmsmith.torch.matmul or gemmsmith.torch.linear"
+    )
+
+
+def ordinary(tensor: Any) -> torch.Tensor:
+    """A subclass's values as a plain tensor."""
+    if not isinstance(tensor, torch.Tensor):  # torch.fx's stand-in
+        raise _unseen("a tracer")
+    with torch._C.DisableTorchFunctionSubclass():
+        if not _is_virtual(tensor):
+            return tensor.as_subclass(torch.Tensor)
+        if type(values := tensor.clone()) is not torch.Tensor:
+            raise _unseen(f"a {type(tensor).__name__}")
+        return values
+
+
+def _is_virtual(tensor: torch.Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def delegate(multiply: Callable[[Any], Any], values: Sequence[Any], out: Any, subok: bool) -> Any:
+    """What the subclasses' `__torch_function__` makes of `multiply(values)`, if they have one."""
+    if isinstance(out, torch.Tensor) and _is_virtual(out):
+        raise TypeError(f"out cannot be a {type(out).__name__}: pass an ordinary tensor")
+    subclasses = [x for x in values if isinstance(x, torch.Tensor) and type(x) not in PLAIN]
+    if not (subok and torch.overrides._get_overloaded_args(subclasses)):
+        return NotImplemented
+
+    def matmul(*values: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return multiply(values)
+
+    return torch.overrides.handle_torch_function(matmul, subclasses, *values)
 
 
 def probe(tensor: torch.Tensor) -> tuple[object, int]:
+    if is_watched():
+        _require_no_tracer()
     try:
         address, strides = tensor.data_ptr(), tensor.stride()
     except RuntimeError as error:
@@ -39,9 +114,11 @@ def probe(tensor: torch.Tensor) -> tuple[object, int]:
 
 
 def _not_dense(tensor: torch.Tensor) -> TypeError:
+    if _is_wrapped(tensor):
+        return _unseen("torch.func")
     return TypeError(
         f"this {type(tensor).__name__} ({tensor.layout}) has no dense memory of its own to "
-        "multiply: make it an ordinary tensor first, as .to_dense() does, outside torch.func"
+        "multiply: make it an ordinary tensor first, as .to_dense() does"
     )
 
 
@@ -50,6 +127,7 @@ class Torch(Library):
     has_streams = True
 
     def view(self, tensor: torch.Tensor) -> View:
+        probe(tensor)  # It refuses those that cannot be read.
         if not (tensor.is_cpu or (tensor.is_cuda and torch.version.cuda)):
             raise ValueError(
                 f"a tensor is on '{tensor.device}', but gemmsmith runs on CPUs and NVIDIA GPUs: "
@@ -112,6 +190,7 @@ class Torch(Library):
             if (
                 (out is not None) is has_out
                 and (bias is not None) is has_bias
+                and not is_watched()
                 and check(*given((a, b, out, bias)))
                 and not (has_parameter and _is_grad_enabled())
                 and forward_ad._current_level < 0
@@ -132,6 +211,11 @@ class Torch(Library):
         return partial(torch._C._cuda_getCurrentRawStream, device_index(device))
 
     def claim(self, out: torch.Tensor) -> None:
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError(
+                "out is an inference tensor, which cannot be written outside "
+                "torch.inference_mode(): pass a clone of it"
+            )
         # Autograd can then tell that a tensor which it saved has changed.
         torch.autograd.graph.increment_version(out)
 

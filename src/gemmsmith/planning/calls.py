@@ -53,6 +53,12 @@ class Calls:
     def multiply_any(self, options: Values, values: Values, epilogue: Any) -> Any:
         """The product of values of any type, as the caller gave them."""
         out, adopted = adopt_all(values)
+        again, subok = (
+            partial(self.multiply_any, options, epilogue=epilogue),
+            Options(*options).subok,
+        )
+        if (result := arrays.delegate(again, values, out, subok)) is not NotImplemented:
+            return result
         result = self.multiply(options, adopted, arrays.probe_all(adopted), epilogue)
         if arrays.Foreign in map(type, adopted):
             return result
@@ -60,7 +66,7 @@ class Calls:
             return out
         if out is ... and isinstance(result, np.generic):
             result = np.asarray(result)
-        return arrays.rewrap(result, values[A], values[B]) if Options(*options).subok else result
+        return arrays.rewrap(result, values[A], values[B]) if subok else result
 
     def find(
         self, options: Values, values: Values, probed: Probed, epilogue: Any
