@@ -30,6 +30,27 @@ def test_matmul_and_its_gradients(shapes):
     assert gradgradcheck(gs.torch.matmul, inputs, fast_mode=True)
 
 
+@pytest.mark.parametrize("shapes", SHAPES[:-1])
+def test_matmul_in_forward_mode_and_batched(shapes):
+    inputs = leaves(*shapes)
+    checks = {"check_batched_grad": True, "fast_mode": True}
+    assert gradcheck(gs.torch.matmul, inputs, check_forward_ad=True, **checks)
+    assert gradgradcheck(gs.torch.matmul, inputs, check_fwd_over_rev=True, **checks)
+    for axes in ((0, None), (None, -1), (-1, 0)):
+        pairs = zip(inputs, axes, strict=True)
+        batches = [x if axis is None else torch.stack([x, x.sin()], axis) for x, axis in pairs]
+        assert_close(*(torch.vmap(f, axes)(*batches) for f in (gs.torch.matmul, torch.matmul)))
+
+
+def test_second_derivatives_through_both_operands():
+    (a,) = leaves((2, 2))
+    twice = [
+        torch.func.jacfwd(torch.func.jacfwd(lambda a, f=f: f(a, a)))
+        for f in (gs.torch.matmul, torch.matmul)
+    ]
+    assert_close(*(f(a) for f in twice))
+
+
 def test_complex_times_real():
     assert gradcheck(gs.torch.matmul, (*leaves((2, 3), dtype=torch.complex128), *leaves((3, 2))))
 
@@ -39,6 +60,7 @@ def test_linear_and_its_gradients(shapes):
     inputs = leaves(*shapes)
     assert_close(gs.torch.linear(*inputs), functional.linear(*inputs))
     assert gradcheck(gs.torch.linear, inputs)
+    assert gradcheck(gs.torch.linear, inputs, check_forward_ad=True, fast_mode=True)
 
 
 def test_opcheck():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -71,7 +72,8 @@ def operand_gradients(
         grad_a = summed_to(multiply(grad, right.mH), left).reshape(a.shape)
     if needed[1]:
         if right.ndim == 2:  # One deep product, and not one for each batch to be added up.
-            left, grad = left.flatten(0, -2), grad.flatten(0, -2)
+            rows = math.prod(left.shape[:-1])  # torch.autograd's own vmap cannot flatten.
+            left, grad = (x.reshape(rows, x.shape[-1]) for x in (left, grad))
         grad_b = summed_to(multiply(left.mH, grad), right).reshape(b.shape)
     return grad_a, grad_b
 

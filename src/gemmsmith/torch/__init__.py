@@ -3,10 +3,13 @@
 import torch
 
 from gemmsmith import cpu
+from gemmsmith.torch import transforms
 from gemmsmith.torch.acceleration import accelerate
 from gemmsmith.torch.operators import linear, matmul
 
 __all__ = ["accelerate", "linear", "matmul"]
+
+transforms.register()
 
 # PyTorch's threads spin between its operations, so workers of our own would fight them for cores.
 cpu.share_openmp(torch._C.__file__)

@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 import numpy as np
+import torch
 from torch import nn
 
 from gemmsmith import weights
 from gemmsmith.precision import MODES
+from gemmsmith.torch.expansion import QuantizedWeight, Source
 from gemmsmith.torch.layers import Linear, QuantizedLinear
 
 _NAMES_SHOWN = 8
@@ -30,7 +32,7 @@ def accelerate(
 
     Args:
         quantize: A format of `gemmsmith.quantize` in which to hold the weights. An embedding that
-            shares a layer's weight keeps it as it is.
+            shares a layer's weight keeps it as it is, and so do peft's adapters.
         precision: A named mode of `gemmsmith.matmul`.
         skip: Names of modules to leave alone, with all that is in them: whole ("layers.0"), by
             their last parts ("lm_head", "mlp.down_proj"), or with wildcards ("layers.1?.mlp").
@@ -40,22 +42,33 @@ def accelerate(
     if precision not in MODES:
         raise ValueError(f"precision must be one of {MODES} (got {precision!r})")
     if quantize is not None:
-        weights.quantize(np.zeros((1, 256), np.float32), quantize)  # An unknown format raises.
+        _sample(quantize, 256)  # An unknown format raises.
 
-    chosen, left_alone = {}, defaultdict(list)
+    chosen, left_alone, adapters = {}, defaultdict(list), _adapters(model)
     for name, layer in _linear_layers(model, [skip] if isinstance(skip, str) else list(skip)):
-        if reason := _obstacle(layer, quantize):
+        if reason := _obstacle(layer, None if layer in adapters else quantize):
             left_alone[reason].append(name)
         else:
             chosen[name] = layer
-    quantized = _quantized_weights(chosen, quantize) if quantize else {}
+    base = {name: layer for name, layer in chosen.items() if layer not in adapters}
+    quantized = _quantized_weights(base, quantize) if quantize else {}
+    trained = [name for name in quantized if base[name].weight.requires_grad]
+    if 0 < len(trained) < len(quantized):
+        warnings.warn(
+            f"quantising freezes {_listed(trained)}, while the other layers are frozen already: "
+            "name in skip those that are to be trained",
+            stacklevel=2,
+        )
 
     # Changing a layer's class keeps its hooks, and every reference to it.
     for name, layer in chosen.items():
-        layer.__class__ = QuantizedLinear if quantize else Linear
+        layer.__class__ = Linear
         layer.precision = precision
-        if quantize:
+        if name in quantized:
             layer.adopt(quantized[name])
+        elif quantize and not _misfit(quantize, layer.in_features):
+            # An older state dict holds adapters quantised.
+            layer.expect(repr(_sample(quantize, layer.in_features)._format))
     if left_alone:
         lines = (f"\n  {_listed(names)}: {reason}" for reason, names in left_alone.items())
         warnings.warn(f"gemmsmith left these layers alone:{''.join(lines)}", stacklevel=2)
@@ -79,6 +92,17 @@ def _linear_layers(model: nn.Module, skip: list[str]) -> list[tuple[str, nn.Modu
     ]
 
 
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """The modules that peft trains, saves and merges. Its layers name them."""
+    return {
+        module
+        for layer in model.modules()
+        for name, child in layer.named_children()
+        if name in getattr(layer, "adapter_layer_names", ())
+        for module in child.modules()
+    }
+
+
 def _obstacle(layer: nn.Module, format: str | None) -> str | None:
     if isinstance(layer, QuantizedLinear):
         return "quantised already"
@@ -87,8 +111,10 @@ def _obstacle(layer: nn.Module, format: str | None) -> str | None:
     if "forward" in vars(layer):
         return "its forward has been replaced"
     weight = layer.weight
-    if type(weight) is not nn.Parameter or weight.is_sparse:
+    if type(weight) is not nn.Parameter or weight.layout != torch.strided:
         return "its weight is not an ordinary parameter"
+    if format and weight.shape != (layer.out_features, layer.in_features):
+        return "its weight is not of the shape that it declares"
     if weight.device.type not in ("cpu", "cuda"):
         return f"its weight is on {weight.device}"
     if format and not (weight.is_floating_point() and weight.numel()):
@@ -96,22 +122,28 @@ def _obstacle(layer: nn.Module, format: str | None) -> str | None:
     return format and _misfit(format, layer.in_features)
 
 
+def _sample(format: str, k: int) -> weights.Quantized:
+    return weights.quantize(np.zeros((1, k), np.float32), format)
+
+
 def _misfit(format: str, k: int) -> str | None:
     try:
-        weights.quantize(np.zeros((1, k), np.float32), format)
+        _sample(format, k)
     except ValueError as error:
         return str(error)
     return None
 
 
-def _quantized_weights(layers: dict[str, nn.Module], format: str) -> dict[str, weights.Quantized]:
-    by_parameter: dict[nn.Parameter, weights.Quantized] = {}
+def _quantized_weights(layers: dict[str, nn.Module], format: str) -> dict[str, QuantizedWeight]:
+    by_parameter: dict[nn.Parameter, QuantizedWeight] = {}
     for name, layer in layers.items():
         if layer.weight not in by_parameter:
             try:
-                by_parameter[layer.weight] = weights.quantize(layer.weight.detach(), format)
+                held = weights.quantize(layer.weight.detach(), format)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
+            source = Source(held._data, repr(held._format), held.shape, layer.weight.dtype)
+            by_parameter[layer.weight] = QuantizedWeight(source)
     return {name: by_parameter[layer.weight] for name, layer in layers.items()}
 
 

@@ -1,15 +1,10 @@
-"""Custom operators, with what autograd, autocast and torch.compile each need to know of them."""
-
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+"""Custom operators, and the shapes of their results. Saved graphs name them."""
 
 import torch
 from torch import Tensor
 
 from gemmsmith import api, dtypes, quant
 from gemmsmith.arrays.torch_tensors import TORCH
-from gemmsmith.planning.gradients import operand_gradients, summed_to
 from gemmsmith.problem import MAX_ALIGNMENT
 from gemmsmith.weights import Quantized
 
@@ -80,58 +75,3 @@ def _quantized_linear_result(
 @dequantize.register_fake
 def _dequantize_result(panels: Tensor, format: str, n: int, k: int) -> Tensor:
     return panels.new_empty((n, k), dtype=torch.float32)
-
-
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*(x for x in inputs if x is None or isinstance(x, Tensor)))
-    ctx.settings = [x for x in inputs if isinstance(x, str | int)]
-    ctx.multiply = partial(matmul, precision=inputs[-1])
-
-
-def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    a, b = ctx.saved_tensors
-    return *operand_gradients(ctx.multiply, a, b, grad, ctx.needs_input_grad), None
-
-
-def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    x, weight, bias = ctx.saved_tensors
-    grad_x, grad_weight = operand_gradients(ctx.multiply, x, weight.t(), grad, ctx.needs_input_grad)
-    grad_weight = None if grad_weight is None else grad_weight.t()
-    return grad_x, grad_weight, _bias_gradient(ctx, grad, bias), None
-
-
-def _quantized_linear_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    (x, panels, bias), (format, n, _) = ctx.saved_tensors, ctx.settings
-    grad_x = None
-    if ctx.needs_input_grad[0]:
-        # This sum runs across the format's blocks, so it needs the weight expanded.
-        grad_x = ctx.multiply(grad, dequantize(panels, format, n, x.shape[-1])).to(x.dtype)
-    return grad_x, None, _bias_gradient(ctx, grad, bias), None, None, None
-
-
-def _bias_gradient(ctx: Any, grad: Tensor, bias: Tensor | None) -> Tensor | None:
-    return summed_to(grad, bias) if bias is not None and ctx.needs_input_grad[2] else None
-
-
-matmul.register_autograd(_matmul_backward, setup_context=_save_inputs)
-linear.register_autograd(_linear_backward, setup_context=_save_inputs)
-quantized_linear.register_autograd(_quantized_linear_backward, setup_context=_save_inputs)
-
-
-def _autocast(operator: Callable[..., Tensor], device: str, *arguments: Any) -> Tensor:
-    """Cast as autocast does for torch.matmul. `register_autocast` would fix one dtype for all."""
-    dtype = torch.get_autocast_dtype(device)
-
-    def cast(x: Any) -> Any:
-        is_eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
-        return x.to(dtype) if is_eligible else x
-
-    with torch.autocast(device, enabled=False):
-        return operator(*map(cast, arguments))
-
-
-_library = torch.library.Library("gemmsmith", "FRAGMENT")
-for _name in ("matmul", "linear", "quantized_linear"):
-    for _device in ("cpu", "cuda"):
-        _kernel = partial(_autocast, getattr(torch.ops.gemmsmith, _name).default, _device)
-        _library.impl(_name, _kernel, f"Autocast{_device.upper()}")
