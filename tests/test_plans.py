@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -108,3 +110,17 @@ def test_a_simulated_plan_keeps_its_latest_report():
     plan(counting(64, 8), B)
     assert plan.report.store_sectors > first > 0
     assert other.report is None
+
+
+def test_a_plan_can_be_copied_but_says_why_it_cannot_be_pickled():
+    a, bias = np.ones((2, 2)), np.zeros(2)
+    plan = gs.plan(a, a, bias=bias)
+    plan(a, a)
+    shallow, deep = copy.copy(plan), copy.deepcopy(plan)
+    bias += 1
+    assert (shallow(a, a) == 3).all() and (deep(a, a) == 2).all()
+    assert deep.kernel == plan.kernel
+    with pytest.raises(TypeError, match="this plan's a is float64"):
+        deep(a.astype(np.float32), a)
+    with pytest.raises(TypeError, match=r"cannot be pickled: call gemmsmith\.plan"):
+        pickle.dumps(plan)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from copy import copy, deepcopy
+from typing import Any, NoReturn
 
 from gemmsmith import arrays
 from gemmsmith.planning import calls, dynamo, handoff
@@ -84,6 +85,24 @@ class Plan:
         if self._prepared is None:
             raise ValueError("this product is handed to numpy.matmul, so it has no kernel to show")
         return self._prepared.executable.source()
+
+    def __copy__(self) -> Plan:
+        twin = object.__new__(Plan)
+        vars(twin).update(vars(self), _calls=_FixedCalls())
+        twin._calls.first = self._prepared
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
+        twin = copy(self)
+        terms = self._alpha, self._bias, self._extras, self._epilogue
+        twin._alpha, twin._bias, twin._extras, twin._epilogue = deepcopy(terms, memo)
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a plan holds this process's compiled code, so it cannot be pickled: call "
+            "gemmsmith.plan where it is needed, or send functools.partial(gemmsmith.matmul, ...)"
+        )
 
     def __repr__(self) -> str:
         if self._prepared is None:

@@ -79,3 +79,13 @@ def test_other_devices_are_refused():
 
     with pytest.raises(ValueError, match="device type 8"):
         gs.matmul(OnMetal(A), A.T)
+
+
+def test_an_array_that_opts_out_of_ufuncs_is_still_multiplied():
+    class Aloof(Exporter):
+        __array_ufunc__ = None
+
+    out = np.empty((3, 3))
+    assert_array_equal(gs.matmul(Aloof(A), Aloof(A.T), alpha=2), 2 * A @ A.T)
+    gs.matmul(A, A.T, Aloof(out))
+    assert_array_equal(out, A @ A.T)

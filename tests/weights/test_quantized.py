@@ -54,6 +54,7 @@ def test_each_weight_is_within_half_a_step(format, size, share):
 
 
 @pytest.mark.parametrize("format", NAMES)
+@pytest.mark.filterwarnings("ignore:.*weights are too small")
 def test_flat_and_tiny_rows(format):
     w = np.float32([0, 1, -3, 1e-30, 1e-42])[:, None] * np.ones(256, np.float32)
     np.testing.assert_allclose(gs.quantize(w, format).dequantize(), w, rtol=2e-3, atol=1e-30)

@@ -14,6 +14,7 @@ from gemmsmith.arrays.adoption import (
     probe_all,
     rewrap,
 )
+from gemmsmith.arrays.aliases import aliased
 from gemmsmith.arrays.encoded import ENCODED
 from gemmsmith.arrays.numpy_arrays import NUMPY
 from gemmsmith.arrays.overlap import overlaps, overlaps_itself
@@ -27,6 +28,7 @@ __all__ = [
     "Library",
     "View",
     "adopt",
+    "aliased",
     "delegate",
     "dense_strides",
     "library_of",

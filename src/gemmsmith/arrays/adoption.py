@@ -115,11 +115,17 @@ def adopt(value: Any) -> Any:
 
         return jax_arrays.JAX.borrow(value)
     ordinary = np.ndarray.__array_ufunc__
-    overrides = getattr(kind, "__array_ufunc__", ordinary) is not ordinary
-    if overrides or _is_instance(value, "numpy.ma", "MaskedArray"):
-        return Foreign(value)
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+    override = getattr(kind, "__array_ufunc__", ordinary)
+    exports = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+    if exports and override in (ordinary, None):  # None only keeps NumPy's operators away.
         return dlpack.DLPACK.borrow(value)
+    if override is not ordinary or _is_instance(value, "numpy.ma", "MaskedArray"):
+        return Foreign(value)
+    if hasattr(kind, "nnz") and hasattr(kind, "toarray"):  # SciPy's, and CuPy's.
+        raise TypeError(
+            f"sparse arrays are not supported, and a {kind.__name__} is one: make it dense with "
+            ".toarray(), or multiply it with @"
+        )
     return np.asarray(value)
 
 

@@ -177,6 +177,10 @@ class DLPack(Library):
             )
         return self.borrow(namespace.asarray(borrowed.array, copy=True))
 
+    def lender(self, borrowed: Borrowed) -> object | None:
+        is_our_copy = isinstance(borrowed.capsule, np.ndarray)
+        return None if is_our_copy else borrowed.array
+
     def upload(self, array: Any, like: Borrowed) -> Any:
         namespace = _namespace(like.array)
         if not hasattr(namespace, "asarray"):

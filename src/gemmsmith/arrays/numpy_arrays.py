@@ -59,6 +59,11 @@ class NumPy(Library):
         distinct = tuple(slice(None) if stride else slice(1) for stride in array.strides)
         return np.broadcast_to(array[(*distinct, ...)].copy(order="K"), array.shape)
 
+    def lender(self, array: np.ndarray[Any, Any]) -> object | None:
+        while isinstance(base := array.base, np.ndarray):
+            array = base
+        return None if array.flags.owndata else array
+
     def promote(self, left: DType, right: DType) -> DType:
         common = precision.promote(left, right)
         if common is dtypes.bfloat16 and not any(x.is_float and x.bits == 8 for x in (left, right)):

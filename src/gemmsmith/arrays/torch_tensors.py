@@ -161,6 +161,10 @@ class Torch(Library):
         distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
         return tensor[distinct].clone().expand(tensor.shape)
 
+    def lender(self, tensor: torch.Tensor) -> object | None:
+        storage = tensor.untyped_storage()
+        return None if storage.resizable() and not storage.is_shared() else storage
+
     def upload(self, array: Any, like: torch.Tensor) -> Any:
         return torch.from_numpy(array).pin_memory().to(like.device, non_blocking=True)
 

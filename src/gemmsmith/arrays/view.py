@@ -79,6 +79,10 @@ class Library(ABC):
     @abstractmethod
     def copy(self, array: Any) -> Any: ...
 
+    def lender(self, array: Any) -> object | None:
+        """What holds a host array's memory, unless the library allocated it. It may map a file."""
+        return None
+
     def upload(self, array: np.ndarray[Any, Any], like: Any) -> Any:
         """A copy of a host array, on the GPU that holds `like`."""
         raise TypeError(f"{self.name} cannot copy an array to a GPU: put it there first")

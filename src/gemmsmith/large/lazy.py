@@ -129,7 +129,8 @@ def _lazy(value: Any, name: str) -> Any:
         )
     if hasattr(value, "__dask_graph__") and not isinstance(value, da.Array):
         raise TypeError(f"{name} is a {type(value).__name__}; convert it to a Dask array")
-    array = value if isinstance(value, da.Array) else da.asarray(value)
+    chunks = -1 if getattr(value, "size", None) == 0 else "auto"  # Dask would divide by the size.
+    array = value if isinstance(value, da.Array) else da.asarray(value, chunks=chunks)
     if any(map(math.isnan, array.shape)):
         raise ValueError(f"the chunks of {name} have unknown sizes: call compute_chunk_sizes()")
     if type(array._meta) not in (np.ndarray, np.memmap):

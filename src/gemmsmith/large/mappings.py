@@ -9,7 +9,6 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -28,16 +27,6 @@ def root(array: Any) -> Any:
             return array
         array = array.base
     return None
-
-
-def overlap(first: Block, second: Block) -> bool:
-    """Whether they may share bytes, in memory or through two mappings of one file."""
-    names = [getattr(root(array), "filename", None) for array in (first, second)]
-    with suppress(OSError):
-        if names[0] and names[1] and os.path.samefile(names[0], names[1]):
-            (start, end), (other_start, other_end) = map(place_in_file, (first, second))
-            return start < other_end and other_start < end
-    return np.may_share_memory(first, second)
 
 
 def is_usable_in_place(tile: Block) -> bool:

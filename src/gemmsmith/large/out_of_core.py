@@ -23,13 +23,10 @@ TILES_SHARE = 0.85  # The rest is for strips on their way, and the kernels' pack
 
 
 def is_needed(options: Options, values: Sequence[Any]) -> bool:
-    """Whether the files are too large to touch at once, or `out` is a file that is also read."""
+    """Whether the files are too large to touch at once."""
     out = values[OUT]
-    mapped = [x for x in values if mappings.root(x) is not None]
-    if sum(x.nbytes for x in mapped) <= DEFAULT_MEMORY:
-        inputs = (x for position, x in enumerate(values) if position != OUT)
-        if not (any(x is out for x in mapped) and _is_read(out, [*inputs])):
-            return False
+    if sum(x.nbytes for x in values if mappings.root(x) is not None) <= DEFAULT_MEMORY:
+        return False
     adopted = [arrays.adopt(value) for value in values]
     is_numpy = all(
         arrays.library_of(x) is arrays.NUMPY or np.isscalar(x) or x is None for x in adopted
@@ -146,7 +143,13 @@ class Tiles:
 
 
 def _is_read(out: Block, inputs: list[Any]) -> bool:
-    return any(isinstance(x, np.ndarray) and mappings.overlap(out, x) for x in inputs)
+    def is_changed(x: Block) -> bool:
+        views = arrays.NUMPY.view(out), arrays.NUMPY.view(x)
+        lenders = arrays.NUMPY.lender(out), arrays.NUMPY.lender(x)
+        are_borrowed = all(lender is not None for lender in lenders)
+        return arrays.overlaps(*views) or (are_borrowed and arrays.aliased(*views, lenders))
+
+    return any(is_changed(x) for x in inputs if isinstance(x, np.ndarray))
 
 
 def _scratch(out: Block) -> Block:

@@ -33,7 +33,7 @@ class Call:
 
     def __init__(self, prepared: Prepared, values: Values, epilogue: Any) -> None:
         self.prepared = prepared
-        self._allocate = self._finish = self._claim = _UNUSED
+        self._allocate = self._finish = self._claim = self._lender = _UNUSED
         self.report: Any = None
         library, result = prepared.library, prepared.result
         self._pick = itemgetter(*prepared.positions)
@@ -48,6 +48,7 @@ class Call:
             self._finish = library.finisher(result, like)
         else:
             self._claim = out_library.claim
+            self._lender = out_library.lender if result.device == "cpu" else decline
             self._neighbours = _neighbours(prepared)
         self.needs_gradient = any(view.needs_gradient for view in prepared.views if view)
         is_simple = len(values) == EXTRAS and not (callable(epilogue) or self.needs_gradient)
@@ -101,7 +102,7 @@ class Call:
                 run(addresses, scalars, stream())
                 return out if finish is None else finish(out)
             data = (at_a, at_b, at_out, 0, 0, at_bias)
-            if clobbered(data):
+            if clobbered(data, (a, b, out, alpha, beta, bias)):
                 return None
             claim(out)
             run(pick(data), scalars, stream())
@@ -109,16 +110,22 @@ class Call:
 
         return repeat
 
-    def clobbered(self, data: Sequence[Any]) -> list[int]:
+    def clobbered(self, data: Sequence[Any], values: Values) -> list[int]:
         """The positions of the arrays that writing `out` would change before they are read."""
-        found = []
+        found, prepared, out_lender = [], self.prepared, self._lender(values[OUT])
         for position, least, greatest, may_be_out in self._neighbours:
             distance = data[position] - data[OUT]
-            if least < distance < greatest and (distance or not may_be_out):
-                view, out = self.prepared.views[position], self.prepared.result
-                assert view is not None
-                if arrays.overlaps(
-                    view._replace(address=data[position]), out._replace(address=data[OUT])
+            is_near = least < distance < greatest and (distance or not may_be_out)
+            if is_near or out_lender is not None:
+                view, library = prepared.views[position], prepared.libraries[position]
+                assert view is not None and library is not None
+                lender = None if out_lender is None else library.lender(values[position])
+                if not is_near and lender is None:
+                    continue
+                view = view._replace(address=data[position])
+                out = prepared.result._replace(address=data[OUT])
+                if (is_near and arrays.overlaps(view, out)) or (
+                    lender is not None and arrays.aliased(out, view, (out_lender, lender))
                 ):
                     found.append(position)
         return found

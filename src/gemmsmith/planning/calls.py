@@ -41,7 +41,7 @@ class Calls:
             return self.record(compute, Options(*options), values, epilogue)
         if values[OUT] is None:
             return call.into_new(data, scalars)
-        if clobbered := call.clobbered(data):
+        if clobbered := call.clobbered(data, values):
             libraries = call.prepared.libraries
             values = tuple(
                 library.copy(value) if library and position in clobbered else value

@@ -11,7 +11,7 @@ import numpy as np
 # Not numpy.matmul, which a program may have replaced by ours.
 from numpy._core.umath import matmul as numpy_matmul
 
-from gemmsmith.arrays import Foreign
+from gemmsmith.arrays import NUMPY, Foreign
 from gemmsmith.planning.options import ALPHA, BETA, BIAS, EXTRAS, OUT, A, B, Options
 from gemmsmith.precision import Precision
 from gemmsmith.problem import Encoded
@@ -23,7 +23,9 @@ KINDS = "object, long-double or masked arrays, or types that override __array_uf
 
 def is_lazy(value: Any) -> bool:
     """Whether it is Dask's. Such arrays override `__array_ufunc__`, but are not handed over."""
-    return hasattr(type(value.array if type(value) is Foreign else value), "__dask_graph__")
+    array = value.array if type(value) is Foreign else value
+    # Wrappers such as pint's and xarray's have the method, but no graph when they are in memory.
+    return hasattr(type(array), "__dask_graph__") and array.__dask_graph__() is not None
 
 
 def is_needed(options: Options, values: Sequence[Any]) -> bool:
@@ -58,6 +60,8 @@ def check(options: Options, values: Sequence[Any], epilogue: Any) -> None:
 
 def multiply(options: Options, values: Sequence[Any]) -> Any:
     a, b, out = (getattr(x, "array", x) for x in (values[A], values[B], values[OUT]))
+    if _is_borrowed(out):  # NumPy would not notice two mappings of one file.
+        a, b = (x.copy() if _is_borrowed(x) else x for x in (a, b))
     # An override is shown only the keywords that the caller used.
     keywords = {
         name: value
@@ -71,3 +75,7 @@ def multiply(options: Options, values: Sequence[Any]) -> Any:
         keywords["out"] = out
     with np.errstate(all="ignore"):
         return numpy_matmul(a, b, **keywords)
+
+
+def _is_borrowed(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and NUMPY.lender(x) is not None

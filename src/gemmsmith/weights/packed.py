@@ -98,7 +98,7 @@ class Packed(Encoded):
         """The rows of each layer, and a view of its panels whose axes are in the weight's order."""
         *batch, depth, columns = self._data.shape
         width, numbers = self._panel.width, self._panel.numbers
-        for top in range(0, depth, STORED_WORDS * numbers):
+        for top in range(0, depth if self._data.size else 0, STORED_WORDS * numbers):
             rows = slice(top, min(top + STORED_WORDS * numbers, depth))
             axes = (*batch, columns // width, (rows.stop - top) // numbers, width, numbers)
             panels = self._data[..., rows, :].reshape(axes)

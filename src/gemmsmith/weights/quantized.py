@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith import dtypes
+from gemmsmith.arrays import adopt
 from gemmsmith.cpu.kernels.quantized.expansion import expand_rows
 from gemmsmith.problem import MAX_ALIGNMENT, Encoded, Storage
 from gemmsmith.quant import PANEL, Encoding, Format
@@ -205,6 +207,7 @@ def quantize(weight: Any, format: str, *, group_size: int | None = None) -> Quan
         group_size: How many weights of a row share a scale: a multiple of 32, or -1 for all.
             By default all for int8, 128 for fp8 and int4, and 64 for nf4. GGUF's are fixed.
     """
+    adopt(weight)  # It refuses a sparse array by name.
     name, floats = checkpoints.checked_name(format), _matrices(places.to_numpy(weight))
     if not (floats.dtype.kind == "f" or dtypes.of(floats.dtype).is_float):
         raise TypeError(
@@ -214,6 +217,7 @@ def quantize(weight: Any, format: str, *, group_size: int | None = None) -> Quan
     *batch, n, k = floats.shape
     scale_dtype = dtypes.float16 if name == "int4" else dtypes.float32
     chosen = checkpoints.format_for(name, k, group_size, scale_dtype)
+    lost = []
 
     def source(expert: tuple[int, ...]) -> Source:
         def parts_of(rows: slice) -> panels.Parts:
@@ -226,11 +230,22 @@ def quantize(weight: Any, format: str, *, group_size: int | None = None) -> Quan
                     f"the weight at {index} is {floats[index]}: NaN, infinity and numbers past "
                     "float32's range cannot be quantised"
                 )
+            exact = floats[expert][rows] if floats.itemsize > band.itemsize else band
+            lost.append(quantizers.underflowing(chosen, exact))
             return quantizers.parts_for(chosen, band)
 
         return Source(chosen, n, k, parts_of)
 
-    return _assemble(tuple(batch), map(source, np.ndindex(*batch)), weight)
+    quantized = _assemble(tuple(batch), map(source, np.ndindex(*batch)), weight)
+    if any(lost):
+        warnings.warn(
+            f"{sum(lost)} of {floats.size} weights are too small for {name}, whose scales are "
+            f"{chosen.fields[0].dtype}, and become zero or lose precision: scale them up, and "
+            "multiply with `alpha`",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return quantized
 
 
 def _matrices(weight: np.ndarray) -> np.ndarray:

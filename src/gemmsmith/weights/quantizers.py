@@ -26,6 +26,14 @@ def parts_for(format: Format, rows: np.ndarray) -> Parts:
     return parts | {"codes": parts["codes"].T.astype(np.uint8, order="C").reshape(rows.shape)}
 
 
+def underflowing(format: Format, rows: np.ndarray) -> int:
+    """How many weights are in blocks whose scale would be zero, or one of the least few."""
+    steps = {"q4_k": 64, "q5_k": 64, "q6_k": 128, "fp8": 2}.get(format.name, 1)
+    least = 2 * (steps << format.bits) * float(format.fields[0].dtype.finfo.smallest_subnormal)
+    blocks = rows.reshape(-1, format.block or rows.shape[1])
+    return int(np.count_nonzero(blocks[abs(blocks).max(axis=1) < least]))
+
+
 def _stored(format: Format, values: np.ndarray) -> np.ndarray:
     """Scales or minima as the format will round them. Codes are chosen to suit these."""
     dtype = format.fields[0].dtype
