@@ -1,6 +1,7 @@
 """Reading, writing and tying the `weight` of a quantised layer."""
 
 import copy
+import ctypes
 import pickle
 
 import numpy as np
@@ -23,6 +24,12 @@ def is_quantised(layer):
     return "weight_q8_0" in layer.state_dict()
 
 
+def given_data(data):
+    other = torch.empty(0)
+    other.data = data
+    return other
+
+
 READS = {
     "arithmetic": lambda w: w * 2 + w,
     "views": lambda w: w.T[3:9:2, 1].unsqueeze(0).expand(2, 3).clone(),
@@ -36,6 +43,11 @@ READS = {
     "numbers": lambda w: (w.tolist(), w[1, 2].item(), float(f"{w[1, 2]:.3f}")),
     "pickled": lambda w: pickle.loads(pickle.dumps(w)),
     "copied": copy.deepcopy,
+    "another's data": lambda w: given_data(w.data[1:]) + 0,
+    "raw memory": lambda w: list(ctypes.string_at(w.data_ptr(), 512)),
+    "device": lambda w: (w.is_cpu, w.is_meta, torch.ones_like(w), w.new([1.0]), w.to("cpu") + 0),
+    "autocast": torch.autocast("cpu")(lambda w: nn.functional.linear(w, w)),
+    "storage": lambda w: torch.empty(0).set_(w.untyped_storage()),
     "gs.matmul": lambda w: gs.matmul(w, w.T),
     "gs.plan": lambda w: gs.plan(w, w.T)(w, w.T),
     "gs.torch.linear": lambda w: gs.torch.linear(w, w),
@@ -57,8 +69,8 @@ def test_describing_a_weight_does_not_expand_it(twins, monkeypatch):
     layer, _ = twins()
     monkeypatch.delattr(operators, "dequantize")
     assert layer.weight is layer.weight
-    weight = layer.bfloat16().weight.data.T
-    assert (weight.shape, weight.dtype, weight.device.type) == ((32, 4), torch.bfloat16, "cpu")
+    weight = layer.bfloat16().weight
+    assert (weight.shape, weight.dtype, weight.device.type) == ((4, 32), torch.bfloat16, "cpu")
 
 
 WRITES = [
@@ -106,6 +118,9 @@ def test_a_write_takes_effect_exactly(twins, x, mode, statement):
         ("layer.weight.numpy()[0] = 1", "read-only"),
         ("torch.from_dlpack(layer.weight)", "no floats in memory"),
         ("layer.weight.apply_(abs)", "no floats in memory"),
+        ("given_data(layer.weight)", "incompatible"),
+        ("torch.utils.swap_tensors(layer.weight, SMALL.clone())", "Cannot swap"),
+        ("layer.weight[0].add_(layer.bias[0])", "cannot be trained"),
         ("layer.weight.t_()", "cannot reshape"),
         ("layer.weight.set_(SMALL)", "cannot reshape"),
         ("layer.weight.requires_grad = True", "cannot be trained"),

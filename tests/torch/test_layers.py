@@ -81,6 +81,16 @@ def test_transforms(twins, x, format, mode, name):
 
 
 @both_ways
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("name", ["jvp", "dual", "grad"])
+def test_compiled_transforms(twins, x, format, backend, name):
+    torch.compiler.reset()
+    layer, plain = (each.requires_grad_(False) for each in twins(format))
+    compiled = torch.compile(TRANSFORMS[name], fullgraph=True, backend=backend)
+    assert_close(compiled(layer, x), TRANSFORMS[name](plain, x))
+
+
+@both_ways
 def test_a_gradient_carries_its_tangent(twins, x, format):
     def product_with_hessian(layer):
         with forward_ad.dual_level():

@@ -13,7 +13,7 @@ from torch import nn
 
 from gemmsmith import weights
 from gemmsmith.precision import MODES
-from gemmsmith.torch.expansion import QuantizedWeight, Source
+from gemmsmith.torch.expansion import Source
 from gemmsmith.torch.layers import Linear, QuantizedLinear
 
 _NAMES_SHOWN = 8
@@ -134,8 +134,8 @@ def _misfit(format: str, k: int) -> str | None:
     return None
 
 
-def _quantized_weights(layers: dict[str, nn.Module], format: str) -> dict[str, QuantizedWeight]:
-    by_parameter: dict[nn.Parameter, QuantizedWeight] = {}
+def _quantized_weights(layers: dict[str, nn.Module], format: str) -> dict[str, Source]:
+    by_parameter: dict[nn.Parameter, Source] = {}
     for name, layer in layers.items():
         if layer.weight not in by_parameter:
             try:
@@ -143,7 +143,7 @@ def _quantized_weights(layers: dict[str, nn.Module], format: str) -> dict[str, Q
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
             source = Source(held._data, repr(held._format), held.shape, layer.weight.dtype)
-            by_parameter[layer.weight] = QuantizedWeight(source)
+            by_parameter[layer.weight] = source
     return {name: by_parameter[layer.weight] for name, layer in layers.items()}
 
 

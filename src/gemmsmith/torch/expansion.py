@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch._C import DispatchKey, DispatchKeySet
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from gemmsmith.torch import operators
+
+_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU).add(DispatchKey.AutocastCUDA)
+_NO_GRADIENT = (
+    "a quantised weight cannot be trained: call the layer's requires_grad_(), which gives it a "
+    "float parameter"
+)
 
 
 @dataclass(eq=False)
@@ -26,10 +33,16 @@ class Source:
     parameter: Any = None
     floats: Any = None
     """The parameter's first memory. Views stay with it if `.data` is assigned."""
+    _original: Any = None
+
+    def weight(self) -> QuantizedWeight:
+        """The same tensor for as long as anything holds it."""
+        if self._original is None or (weight := self._original()) is None:
+            weight = QuantizedWeight(self)
+            self._original = ref(weight)
+        return weight
 
     def expanded(self) -> Tensor:
-        if self.floats is not None:
-            return self.floats
         return operators.dequantize(self.panels, self.format, *self.shape).to(self.dtype)
 
     def writable(self) -> nn.Parameter:
@@ -48,63 +61,73 @@ class Source:
 
 
 class QuantizedWeight(Tensor):
-    """A quantised weight, or a view of one, as floats that are expanded only when they are read.
+    """A quantised weight, which is expanded only when it is read, or a view of an expanded copy.
 
     The first write to any of them gives the layer a float parameter, for which they then stand.
     """
 
     source: Source
-    is_original: bool
-    """Whether it is `layer.weight` itself."""
+    is_original = False
+    """Whether it is `layer.weight` itself, which has no memory."""
+    _copy: Any = None
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls: Any, source: Source, view: Tensor | None = None) -> Any:
-        """`view` is a meta tensor that says which of the weight's elements these are."""
-        like = (
-            torch.empty(source.shape, dtype=source.dtype, device="meta") if view is None else view
-        )
-        layout = like.shape, like.stride(), like.storage_offset()
         with torch.inference_mode(False):
-            self = Tensor._make_wrapper_subclass(
-                cls, *layout, dtype=like.dtype, device=source.panels.device
-            )
-        self.source, self.is_original = source, view is None
-        self._is_param = self.is_original  # It makes this an instance of nn.Parameter.
+            if view is None:
+                # Were it really on the device, `other.data = weight` would take a null address.
+                self = cls._make_wrapper_subclass(
+                    cls,
+                    source.shape,
+                    dtype=source.dtype,
+                    device="meta",
+                    dispatch_device=True,
+                    _extra_dispatch_keys=_AUTOCAST,
+                )
+                torch._C._set_throw_on_mutable_data_ptr(self)
+                self.is_original = self._is_param = True  # The second makes it an nn.Parameter.
+            else:
+                self = cls._make_subclass(cls, view)
+        self.source, self._copy = source, view
         return self
 
     def floats(self) -> Tensor:
         """An ordinary tensor: a copy, until the weight has been written."""
-        if self.is_original and self.source.parameter is not None:
-            return self.source.parameter
-        return self._within(self.source.expanded())
-
-    def _within(self, whole: Tensor) -> Tensor:
-        flat = whole.view(-1) if whole.dtype == self.dtype else whole.view(-1).view(self.dtype)
+        source = self.source
+        if source.parameter is None:
+            return source.expanded() if self.is_original else self._copy
+        if self.is_original:
+            return source.parameter
+        flat = source.floats.view(-1).view(self.dtype)
         return flat.as_strided(self.shape, self.stride(), self.storage_offset())
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if operator is torch.ops.prim.device.default:
+            return args[0].source.panels.device
         kwargs = kwargs or {}
         # In inference mode, operators such as `reshape` arrive before it is known if they copy.
         if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if (
-            torch.Tag.inplace_view in operator.tags
-            and operator is not torch.ops.aten.detach_.default
-        ):
+        if torch.Tag.inplace_view in operator.tags and operator.__name__ != "detach_.default":
             raise TypeError(f"{operator} cannot reshape a quantised weight: use a .clone() of it")
         if operator.is_view and isinstance(x := args[0], cls) and x.source.parameter is None:
-            whole = torch.empty(x.source.shape, dtype=x.source.dtype, device="meta")
-            views = operator(x._within(whole), *args[1:], **kwargs)
-            return tree_map_only(Tensor, lambda view: cls(x.source, view), views)
+            with torch.inference_mode(False), torch.no_grad():
+                views = operator(x.floats(), *args[1:], **kwargs)
+            # A tracer's stand-in stays as it is.
+            return tree_map(lambda v: cls(x.source, v) if type(v) is Tensor else v, views)
 
         declared = operator._schema.arguments
         given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
         targets = [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
         for target in tree_leaves(targets):
             if isinstance(target, cls):
+                whole = target if target._base is None else target._base
+                is_recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+                if is_recorded and whole.is_original:
+                    raise RuntimeError(_NO_GRADIENT)
                 torch.autograd.graph.increment_version(target.source.writable())
         args, kwargs = tree_map_only(cls, cls.floats, (args, kwargs))
         return operator(*args, **kwargs)
@@ -132,16 +155,30 @@ class QuantizedWeight(Tensor):
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         if requires_grad and self.is_original:
-            raise RuntimeError(
-                "a quantised weight cannot be trained: call the layer's requires_grad_(), which "
-                "gives it a float parameter"
-            )
+            raise RuntimeError(_NO_GRADIENT)
         return super().requires_grad_(requires_grad)
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.floats().numpy(force=force)
         array.flags.writeable = self.source.parameter is not None
         return array
+
+    def _in_memory(self) -> Tensor:
+        """Floats that stay where they are for as long as this tensor lives."""
+        if self.source.parameter is not None:
+            return self.floats()
+        if self._copy is None:
+            self._copy = self.floats()
+        return self._copy
+
+    def data_ptr(self) -> int:
+        return self._in_memory().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._in_memory().untyped_storage()
+
+    def new(self, *arguments: Any, **keywords: Any) -> Tensor:
+        return self.new_empty(0).new(*arguments, **keywords)
 
     def tolist(self) -> Any:
         return self.floats().tolist()

@@ -27,6 +27,7 @@ class _Layer(nn.Linear):
     format = ""
     _buffer_name = ""
     """Named after the format, so that a state dict of another format does not load."""
+    _source: Source | None = None
     _tied: Any = ()
     """The quantised layers that have this weight, if there are several."""
 
@@ -34,9 +35,8 @@ class _Layer(nn.Linear):
         """Let the layer take bytes of the format with this repr."""
         self.format, self._buffer_name = format, f"weight_{format.partition(':')[0]}"
 
-    def adopt(self, weight: QuantizedWeight) -> None:
+    def adopt(self, source: Source) -> None:
         """Take a quantised weight, and be tied to the layers that have it."""
-        source = weight.source
         if source.shape != (self.out_features, self.in_features):
             raise ValueError(f"a quantised weight of {source.shape} does not fit {self}")
         others = [x for x in source.layers if x is not self and x._has(source)]
@@ -46,7 +46,8 @@ class _Layer(nn.Linear):
         # Empty, and there to follow the model's .half() and .to().
         like = source.panels.new_empty(0, dtype=source.dtype)
         self.register_buffer("_weight_dtype", like, persistent=False)
-        self._remember(weight)
+        self._source = source
+        source.layers.add(self)
         if others:
             self._tied = others[0]._tied = others[0]._tied or [others[0]]
             self._tied.append(self)
@@ -57,10 +58,6 @@ class _Layer(nn.Linear):
             for layer in list(self._tied or [self]):
                 layer.weight = parameter
         return has_source
-
-    def _remember(self, weight: QuantizedWeight) -> None:
-        self.__dict__["_expansion"] = weight  # An assignment would register it as a parameter.
-        weight.source.layers.add(self)
 
     def _has(self, source: Source) -> bool:
         panels = self._buffers.get(self._buffer_name)
@@ -81,7 +78,7 @@ class _Layer(nn.Linear):
         if name == "weight" and isinstance(value, QuantizedWeight):
             if value.is_original:
                 if (parameter := value.source.parameter) is None:
-                    return self.adopt(value)
+                    return self.adopt(value.source)
                 value = parameter
             elif isinstance(value, nn.Parameter):  # nn.Parameter(layer.weight.data)
                 floats = nn.Parameter(value.detach().clone(), value.requires_grad)
@@ -109,7 +106,7 @@ class _Layer(nn.Linear):
             weight = self.weight
             panels = state[prefix + self._buffer_name].to(weight.device, copy=True)
             operators.weight_of(panels, self.format, *weight.shape)  # Another size raises.
-            self.adopt(QuantizedWeight(Source(panels, self.format, weight.shape, weight.dtype)))
+            self.adopt(Source(panels, self.format, weight.shape, weight.dtype))
         super()._load_from_state_dict(state, prefix, *arguments)
 
 
@@ -141,7 +138,6 @@ class QuantizedLinear(_Layer):
 
     _weight_dtype: Tensor
     _transposed: Quantized | None = None
-    _expansion: QuantizedWeight | None = None
 
     @property
     def weight(self) -> Any:
@@ -154,12 +150,10 @@ class QuantizedLinear(_Layer):
             or torch._C._functorch.is_functorch_wrapped_tensor(panels)
         ):
             return operators.dequantize(panels, self.format, *shape).to(dtype)
-        known = (layer._expansion for layer in (self, *self._tied) if layer._expansion is not None)
-        weight = next((x for x in known if self._has(x.source)), None)
-        if weight is None:
-            weight = QuantizedWeight(Source(panels, self.format, shape, dtype))
-        self._remember(weight)
-        return weight
+        known = (x._source for x in (self, *self._tied) if x._source and self._has(x._source))
+        self._source = source = next(known, None) or Source(panels, self.format, shape, dtype)
+        source.layers.add(self)
+        return source.weight()
 
     def forward(self, input: Tensor) -> Tensor:
         panels, n, bias = self._buffers[self._buffer_name], self.out_features, self.bias
@@ -196,7 +190,7 @@ class QuantizedLinear(_Layer):
         super()._apply(*arguments, **keywords)
         # Module.type() converts every buffer, and a byte is exact in any type of float.
         self._buffers[self._buffer_name] = self._buffers[self._buffer_name].to(torch.uint8)
-        if self._expansion is None or not self._has(self._expansion.source):
+        if not (self._source and self._has(self._source)):
             self.__dict__.update(_CACHES)  # They would keep the bytes on the device that they left.
         return self
 
@@ -207,7 +201,7 @@ class QuantizedLinear(_Layer):
         raise TypeError("a quantised layer cannot be scripted: use torch.export or torch.jit.trace")
 
 
-_CACHES = {"_transposed": None, "_expansion": None}
+_CACHES = {"_transposed": None, "_source": None}
 
 
 def _is_plain_inference(*tensors: Tensor | None) -> bool:

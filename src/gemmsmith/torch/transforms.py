@@ -42,7 +42,7 @@ def _autograd(operator: Any, keys: Any, *arguments: Any) -> Tensor:
 
     records, pushes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
     needs_gradient = records and torch._C._any_requires_grad(*arguments)
-    if not (needs_gradient or (pushes and forward_ad._current_level >= 0)):
+    if not (needs_gradient or (pushes and any(map(_has_tangent, arguments)))):
         return compute()
 
     def compute_for_outer_transforms() -> Tensor:
@@ -54,6 +54,12 @@ def _autograd(operator: Any, keys: Any, *arguments: Any) -> Tensor:
     forward = compute_for_outer_transforms if is_nested else compute
     with enable_single_level_autograd_function():
         return _Product.apply(*fill_defaults(operator._schema, arguments, {})[0], operator, forward)
+
+
+def _has_tangent(x: Any) -> bool:
+    """A compiled graph enters forward mode without telling `forward_ad`. It has only level 0."""
+    may_have = isinstance(x, Tensor) and not x.is_inference()
+    return may_have and forward_ad.unpack_dual(x, level=0).tangent is not None
 
 
 class _Product(torch.autograd.function._SingleLevelFunction):
@@ -90,7 +96,7 @@ class _Product(torch.autograd.function._SingleLevelFunction):
     def jvp(ctx: Any, along_a: Any, along_b: Any, along_bias: Any, *_: Any) -> Tensor:
         settings = ctx.settings if ctx.operator is _MATMUL else (None, *ctx.settings)
         with forward_ad._set_fwd_grad_enabled(True):  # for an outer jvp
-            a, b = (forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors)
+            a, b = (forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors)
             pairs = (along_a, b), (a, along_b)
             terms = [
                 ctx.operator(x, y, *settings) for x, y in pairs if not (x is None or y is None)
