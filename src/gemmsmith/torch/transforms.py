@@ -59,7 +59,7 @@ def _autograd(operator: Any, keys: Any, *arguments: Any) -> Tensor:
 def _has_tangent(x: Any) -> bool:
     """A compiled graph enters forward mode without telling `forward_ad`. It has only level 0."""
     may_have = isinstance(x, Tensor) and not x.is_inference()
-    return may_have and forward_ad.unpack_dual(x, level=0).tangent is not None
+    return may_have and torch._unpack_dual(x, 0)[1] is not None
 
 
 class _Product(torch.autograd.function._SingleLevelFunction):
@@ -71,9 +71,8 @@ class _Product(torch.autograd.function._SingleLevelFunction):
         bias = None if ctx.operator is _MATMUL else ctx.settings.pop(0)
         ctx.set_materialize_grads(False)
         ctx.save_for_forward(a, b)
-        # Of a term that no gradient reads, only the shape is kept: it may be freed, or overwritten.
-        pairs = (a, b.requires_grad), (b, a.requires_grad), (bias, False)
-        ctx.save_for_backward(*(x if is_read else _outline(x) for x, is_read in pairs))
+        # A frozen layer's input may be freed or overwritten: no gradient reads more than its shape.
+        ctx.save_for_backward(a if b.requires_grad else _outline(a), b, bias)
         result = compute()
         ctx.shape, ctx.dtype = result.shape, result.dtype
         return result
@@ -106,8 +105,8 @@ class _Product(torch.autograd.function._SingleLevelFunction):
             return sum(terms[1:], terms[0])
 
 
-def _outline(x: Tensor | None) -> Tensor | None:
-    return x if x is None else torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
+def _outline(x: Tensor) -> Tensor:
+    return torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
 
 
 def _batched_matmul(info: Any, axes: Any, a: Tensor, b: Tensor, *settings: Any) -> tuple[Any, int]:
