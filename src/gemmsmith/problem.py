@@ -1,17 +1,21 @@
-"""A product as pure data, and what a back end makes of it. No array appears here."""
+"""A product as pure data. No array appears here."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from gemmsmith.dtypes import DType
 from gemmsmith.epilogue import Epilogue
 from gemmsmith.precision import Precision
 
+HOST = "cpu"
+"""Where an array lies if it is on no GPU."""
 MAX_ALIGNMENT = 16
+A, B, OUT = range(3)
+"""The first of a product's arrays. The epilogue's inputs follow, and then any groups' sizes."""
 
 
 class Encoding(Protocol):
@@ -47,6 +51,21 @@ class Encoded:
     storage: Storage
 
 
+@dataclass(frozen=True, eq=False)
+class Temporary:
+    """Memory in which one step of a schedule leaves something for a later one."""
+
+    name: str
+    nbytes: int
+
+
+class Place(NamedTuple):
+    """So many bytes into a temporary, or into one of the call's arrays."""
+
+    buffer: int | Temporary
+    offset: int = 0
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where the elements of a batch of matrices lie. Strides are in bytes, of any sign.
@@ -54,6 +73,7 @@ class Layout:
     An axis that is broadcast, or whose length is 1, has stride 0.
     """
 
+    place: Place
     dtype: DType
     batch_strides: tuple[int, ...]
     row_stride: int
@@ -75,20 +95,25 @@ class Layout:
         aligned = math.gcd(*steps) % self.dtype.real.itemsize == 0
         return aligned and not (self.swapped or self.conjugated or self.negated or self.encoding)
 
+    @property
+    def has_contiguous_rows(self) -> bool:
+        return self.column_stride == self.dtype.itemsize
+
     def transposed(self) -> Layout:
         return replace(self, row_stride=self.column_stride, column_stride=self.row_stride)
 
+    def shifted(self, nbytes: int) -> Layout:
+        place = Place(self.place.buffer, self.place.offset + nbytes)
+        alignment = math.gcd(self.address_alignment, nbytes)
+        return replace(self, place=place, address_alignment=alignment)
+
 
 @dataclass(frozen=True)
-class Problem:
-    """`out = epilogue(a @ b, inputs, scalars)`, for each index of `batch`.
+class Result:
+    """`out = epilogue(total, inputs, scalars)` for each index of `batch`: what a step computes.
 
-    An element of `a` is converted to `precision.lhs.stage` and then to `.register`, and one of `b`
-    likewise. Their products are summed in `precision.acc.register`. The epilogue turns that sum
-    into the value to store, in `out.dtype`.
-
-    The result is never empty, though `k` may be 0. Batch axes are merged where strides allow, and
-    those of length 1 dropped. `out` overlaps nothing, except an input that is exactly itself.
+    Each of its m x n totals has `k` terms. The result is never empty, though `k` may be 0. `out`
+    overlaps nothing, except an input that is exactly itself.
     """
 
     batch: tuple[int, ...]
@@ -96,11 +121,48 @@ class Problem:
     n: int
     k: int
     a: Layout
-    b: Layout
     out: Layout
     inputs: tuple[Layout, ...]
     """The epilogue's arrays, broadcast to the result."""
     epilogue: Epilogue
+
+    @property
+    def batch_count(self) -> int:
+        return math.prod(self.batch)
+
+    @property
+    def operands(self) -> tuple[Layout, ...]:
+        return (self.a,)
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        """Those of all its arrays."""
+        return *self.operands, self.out, *self.inputs
+
+    @property
+    def out_can_hold_sums(self) -> bool:
+        """Whether the totals are the result as they stand, so that they may build up in `out`."""
+        return self.epilogue.is_identity and self.out.is_plain and self.out.has_contiguous_rows
+
+
+@dataclass(frozen=True)
+class Sum(Result):
+    """The totals of `k` parts like `a`, in the epilogue's accumulator. One part makes a copy."""
+
+    part_stride: int = 0
+
+
+@dataclass(frozen=True)
+class Problem(Result):
+    """The totals of `a @ b`.
+
+    An element of `a` is converted to `precision.lhs.stage` and then to `.register`, and one of `b`
+    likewise. Their products are summed in `precision.acc.register`.
+
+    Batch axes are merged where strides allow, and those of length 1 dropped.
+    """
+
+    b: Layout
     precision: Precision
     """What must be honoured, unless `permitted` is used."""
     permitted: Precision | None = None
@@ -108,10 +170,37 @@ class Problem:
     mode: str = "strict"
     """The named mode, or "explicit" if the caller gave a Precision."""
     reproducible: bool = False
+    groups: Layout | None = None
+    """If the rows of `a` come in groups, each with its own `b`: their sizes, as 1 x 1 matrices.
+
+    The one batch axis then counts the groups. Only `b` moves along it, and each row of the result
+    is computed once. Sizes on a GPU have not been checked, so a kernel clamps each to between 0
+    and the rows that remain. Rows that are left over get a sum of zero.
+    """
 
     @property
-    def batch_count(self) -> int:
-        return math.prod(self.batch)
+    def operands(self) -> tuple[Layout, ...]:
+        return self.a, self.b
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        layouts = self.a, self.b, self.out, *self.inputs
+        return (*layouts, self.groups) if self.groups else layouts
+
+    def with_layouts(self, layouts: Sequence[Layout]) -> Self:
+        a, b, out, *inputs = layouts
+        groups = inputs.pop() if self.groups else None
+        return replace(self, a=a, b=b, out=out, inputs=tuple(inputs), groups=groups)
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """That of the packed or quantised operand, if there is one."""
+        return self.a.encoding or self.b.encoding
+
+    @property
+    def has_fixed_order(self) -> bool:
+        """Whether sums must be formed in one order. Integers come out alike in any."""
+        return self.reproducible and self.precision.acc.register.kind in ("float", "complex")
 
     def transposed(self) -> Problem:
         """The same product, written as `out.T = b.T @ a.T`."""
@@ -128,52 +217,5 @@ class Problem:
         )
 
 
-@dataclass(frozen=True)
-class Grouped:
-    """`count` products in one: the rows of `a` come in groups, and each has its own `b`.
-
-    `product` has no batch, and all the groups' rows. Its `b` describes any one of the matrices,
-    which lie `b_stride` bytes apart. The address of the groups' sizes follows the inputs'.
-
-    Sizes on a GPU have not been checked, so a kernel clamps each to between 0 and the rows that
-    remain. Rows that are left over get a sum of zero.
-    """
-
-    product: Problem
-    count: int
-    b_stride: int
-    size_dtype: DType
-    """int32 or int64."""
-    size_stride: int
-
-
 class Unsupported(ValueError):
     """A family or a device cannot serve a problem. The message is the reason."""
-
-
-class Executable(Protocol):
-    """A back end's answer to one problem. Making it compiles nothing and needs no device."""
-
-    @property
-    def family(self) -> str: ...
-
-    @property
-    def precision(self) -> Precision:
-        """The types that are really used."""
-
-    @property
-    def details(self) -> Mapping[str, str]:
-        """Tiles, threads and the like, for people to read."""
-
-    @property
-    def passed_over(self) -> Mapping[str, str]:
-        """Why each other family was not chosen."""
-
-    def source(self) -> str:
-        """Its assembly or PTX."""
-
-    def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int = 0) -> Any:
-        """Compute, given the addresses of a, b, out and the inputs, and the epilogue's scalars.
-
-        Any number of threads may call it at once. A simulated device returns its report.
-        """

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cpu import choice
+from gemmsmith.cpu.backend import FAMILIES, Cpu
 from gemmsmith.cpu.kernels.product import Signature
 from gemmsmith.cpu.target import NAMED
 
@@ -36,17 +36,17 @@ def problem_of(shape, layouts="rr", dtype="float32", **keywords):
     ],
 )
 def test_typical_shapes_go_to_their_families(shape, layouts, family, target):
-    executable = choice.choose(problem_of(shape, layouts), None, NAMED[target])
+    executable = Cpu(NAMED[target]).prepare(problem_of(shape, layouts))
     assert executable.family == family
-    assert {family, *executable.passed_over} == set(choice.FAMILIES)
+    assert {family, *executable.passed_over} == {family.name for family in FAMILIES}
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
 @pytest.mark.parametrize("layouts", ["rr", "rc"])
 def test_m_of_1000_and_of_1024_share_a_kernel(target, layouts):
     def compiled(shape):
-        launch, _ = choice.choose(problem_of(shape, layouts), None, NAMED[target]).divide(2)
-        return launch.kernel, launch.config, launch.transposed, Signature.of(launch.problem)
+        schedule = Cpu(NAMED[target]).prepare(problem_of(shape, layouts)).schedule
+        return [(x.kernel, x.config, Signature.of(x.problem)) for x in schedule.launches]
 
     sides = itertools.product([1, 3, 8, 16, 32, 64, 100, 128, 256, 512, 768, 1024], repeat=2)
     differ = [(n, k) for n, k in sides if compiled((1000, n, k)) != compiled((1024, n, k))]
@@ -65,9 +65,10 @@ def test_m_of_1000_and_of_1024_share_a_kernel(target, layouts):
     ],
 )
 def test_there_is_work_for_64_threads(shape, layouts):
-    launch, threads = choice.choose(problem_of(shape, layouts), None, NAMED["avx512"]).divide(64)
-    assert threads == 64
-    assert launch.scratch_bytes < 2 << 20
+    schedule = Cpu(NAMED["avx512"]).prepare(problem_of(shape, layouts)).schedule
+    divided = [launch.tasks(64) for launch in schedule.stages[0]]
+    assert sum(tasks.total for tasks in divided) >= 64
+    assert divided[0].scratch_bytes < 2 << 20
 
 
 @pytest.mark.parametrize(

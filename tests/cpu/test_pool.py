@@ -13,7 +13,7 @@ import torch
 import gemmsmith as gs
 from gemmsmith.cpu import atomics, openmp
 from gemmsmith.cpu import threads as limits
-from gemmsmith.cpu.family import Launch
+from gemmsmith.cpu.launch import Launch, Tasks
 from gemmsmith.cpu.program import Program
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64
@@ -50,8 +50,9 @@ def meeting(config, sizes, product, task):
 def runner(kernel, tasks, threads, config=None):
     x = np.ones((2, 2), np.int64)
     problem = gs.plan(x, x)._prepared.problem
-    launch = Launch(problem, kernel, config, NoSizes(), tasks, 1.0, shared_bytes=8, counters=1)
-    program = Program(launch, threads, host())
+    divided = Tasks(NoSizes(), tasks, shared_bytes=8, counters=1)
+    launch = Launch(problem, kernel, config, 1.0, lambda threads: divided)
+    program = Program(problem, launch.scheduled(), threads, host())
 
     def run():
         out = np.zeros(tasks, np.int64)

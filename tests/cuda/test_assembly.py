@@ -5,7 +5,7 @@ import pytest
 from support.ptxas import ARCHITECTURES, assemble
 
 import gemmsmith as gs
-from gemmsmith.cuda import choice
+from gemmsmith.cuda.backend import FAMILIES
 from gemmsmith.cuda.ptx import compile_kernel
 
 # A family, a shape, a type, and the step between the columns of A.
@@ -41,4 +41,4 @@ def test_no_spills(arch, family, shape, dtype, step):
 
 
 def test_every_family_has_a_case():
-    assert {case[0] for case in CASES + WIDE_CASES} == {family.NAME for family in choice.FAMILIES}
+    assert {case[0] for case in CASES + WIDE_CASES} == {family.name for family in FAMILIES}

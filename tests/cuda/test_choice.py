@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cuda import choice
-from gemmsmith.cuda.gpus import NAMED
+from gemmsmith.cuda.backend import FAMILIES
+from gemmsmith.cuda.simulated import Simulator
+from gemmsmith.schedule.choice import choose
 
 
 def plan(m, n, k, dtype="f4", device="sim:sm_90", **keywords):
@@ -31,14 +32,14 @@ def test_the_family_suits_the_product(shape, dtype, device, family):
 
 def test_every_other_family_has_a_reason():
     reasons = plan(2048, 2048, 2048)._prepared.executable.passed_over
-    assert set(reasons) == {family.NAME for family in choice.FAMILIES} - {"simt"}
+    assert set(reasons) == {family.name for family in FAMILIES} - {"simt"}
     assert "tf32" in reasons["pipelined"] and "more than 32" in reasons["naive"]
 
 
 def test_any_schedule_can_be_forced():
     for name in list(plan(64, 64, 512, "f2")._prepared.executable.alternatives())[::9]:
         forced = plan(64, 64, 512, "f2", kernel=name)._prepared.executable
-        assert choice.full_name(forced.schedule) == name
+        assert forced.schedule.name == name
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_what_cannot_be_done_is_refused(keywords, message):
 
 def test_a_side_past_32_bits_is_left_to_naive():
     problem = replace(plan(2, 2, 2)._prepared.problem, m=2**41)
-    schedule, reasons = choice.choose(problem, NAMED["H100"])
+    schedule, reasons = choose(problem, Simulator("sim:H100"))
     assert schedule.family == "naive" and schedule.launches[0].blocks == 2**31 - 1
     assert "at most" in reasons["simt"]
 

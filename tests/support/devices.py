@@ -3,17 +3,16 @@
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cpu import choice as cpu_choice
-from gemmsmith.cuda import choice as gpu_choice
+from gemmsmith import backends
 from gemmsmith.problem import Unsupported
+from gemmsmith.schedule.choice import schedules_of
 
 DEVICES = ("cpu", "sim:sm_80", "sim:sm_90")
 
 
 def families(device):
     """The names of the device's families for plain arrays."""
-    names = list(cpu_choice.FAMILIES) if device == "cpu" else [x.NAME for x in gpu_choice.FAMILIES]
-    return [name for name in names if not name.startswith(("quant", "grouped"))]
+    return [family.name for family in backends.like(device).families]
 
 
 def serves(a, b, out=None, **keywords):
@@ -34,3 +33,10 @@ def every_family(device, a, b, out=None, **keywords):
 
 
 on_every_device = pytest.mark.parametrize("device", DEVICES)
+
+
+def offers(family, problem, gpu):
+    """Every schedule of one family, on a GPU that need not exist."""
+    backend = backends.named("sim:sm_80")
+    backend.machine = gpu
+    return schedules_of(backend.family_named(family), problem, backend)

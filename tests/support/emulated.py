@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cpu import choice, jit, program
-from gemmsmith.cpu.kernels import quantized
+from gemmsmith.cpu import jit, program
+from gemmsmith.cpu.backend import Cpu
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.target import NEON
+from gemmsmith.schedule import Workspace
 
 TOOLS = ("qemu-aarch64", "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld")
 needs_qemu = pytest.mark.skipif(
@@ -40,8 +41,8 @@ def multiply_on_neon(a, b, folder, *, kernel, threads=1, **keywords):
     plan = gs.plan(a, b, **keywords)
     out = np.zeros_like(plan(a, b))
     problem = plan._prepared.problem
-    launch = (quantized.families(problem) or choice.FAMILIES)[kernel].plan(problem, NEON, threads)
-    _link(jit.object_file(partial(program.trace, launch), NEON), folder)
+    schedule = Cpu(NEON).prepare(problem, kernel).schedule
+    frame, workspace = program.Frame(problem), Workspace(schedule.stages)
 
     memory = np.memmap(folder / "memory", np.uint8, "w+", shape=SIZE)
     end = CACHE_LINE
@@ -59,14 +60,18 @@ def multiply_on_neon(a, b, folder, *, kernel, threads=1, **keywords):
         return BASE + start, placed
 
     arrays = [copy(x) for x in (a, b._data if isinstance(b, gs.Quantized) else b, out)]
-    table, _ = copy(np.array(program.table_of(launch, program.job_of(launch, 1, 0)), np.int64))
-    place(launch.counters * CACHE_LINE)
-    shared, scratch = (BASE + place(size) for size in (launch.shared_bytes, launch.scratch_bytes))
-    frame, _ = copy(np.array([table, shared, *(address for address, _ in arrays)], np.int64))
-    struct.pack_into("=3q", memory, 0, launch.tasks, frame, scratch)
-
-    with open(folder / "memory", "r+b") as file:
-        subprocess.run([TOOLS[0], "-cpu", "max", folder / "kernel"], stdin=file, check=True)
+    addresses = [*(address for address, _ in arrays), BASE + place(workspace.nbytes)]
+    for launch in schedule.launches:
+        tasks = launch.divide(threads)
+        _link(jit.object_file(partial(program.trace, launch, tasks), NEON), folder)
+        job = program.job_of(tasks, 1, 0)
+        table, _ = copy(np.array(program.table_of(launch, tasks, job, frame, workspace)))
+        place(tasks.counters * CACHE_LINE)
+        shared, scratch = (BASE + place(x) for x in (tasks.shared_bytes, tasks.scratch_bytes))
+        words, _ = copy(np.array([table, shared, *addresses], np.int64))
+        struct.pack_into("=3q", memory, 0, tasks.total, words, scratch)
+        with open(folder / "memory", "r+b") as file:
+            subprocess.run([TOOLS[0], "-cpu", "max", folder / "kernel"], stdin=file, check=True)
     return arrays[-1][1].copy()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from support.standin import driver
 
 import gemmsmith as gs
-from gemmsmith.cuda.driver.memory import DeviceArray
+from gemmsmith.cuda.driver import DeviceArray
 
 __all__ = ["driver"]
 rng = np.random.default_rng(0)

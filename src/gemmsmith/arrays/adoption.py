@@ -73,6 +73,11 @@ def locator(arrays: Sequence[Any]) -> Locator:
     return locate
 
 
+def register(kind: type, library: Library, probe: Probe) -> None:
+    """For a back end's own arrays."""
+    _LIBRARIES[kind], PROBES[kind] = library, probe
+
+
 def library_of(value: Any) -> Library | None:
     """The library of an adopted array. Numbers and None have none."""
     return value.library if type(value) is dlpack.Borrowed else _LIBRARIES.get(type(value))
@@ -102,12 +107,6 @@ def adopt(value: Any) -> Any:
             from gemmsmith.arrays import cupy_arrays
 
         _LIBRARIES[kind], PROBES[kind] = cupy_arrays.CUPY, cupy_arrays.probe
-        return value
-    if _is_instance(value, "gemmsmith.cuda.driver.memory", "DeviceArray"):
-        with forks.postponed():
-            from gemmsmith.arrays import device_arrays
-
-        _LIBRARIES[kind], PROBES[kind] = device_arrays.DEVICE_ARRAYS, device_arrays.probe
         return value
     if _is_instance(value, "jax", "Array"):
         with forks.postponed():

@@ -24,7 +24,6 @@ from gemmsmith.bench.operands import quantized, random_operands
 from gemmsmith.bench.reference import Reference
 from gemmsmith.bench.rounds import Measurement, Race
 from gemmsmith.cuda import driver
-from gemmsmith.cuda.choice import full_name
 from gemmsmith.cuda.driver import DeviceArray
 from gemmsmith.cuda.driver.calls import initialise
 from gemmsmith.problem import Unsupported
@@ -73,7 +72,7 @@ class GpuBench:
             measurement = race.run(case, contenders, Reference(case, operands), self._time_calls)
         return replace(
             measurement,
-            kernel=full_name(executable_of(plan).schedule),
+            kernel=executable_of(plan).schedule.name,
             launch_seconds=self._launch_seconds(ours) if OURS in measurement.seconds else None,
         )
 

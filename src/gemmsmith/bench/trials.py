@@ -13,11 +13,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import gemmsmith as gs
-from gemmsmith import dtypes
+from gemmsmith import backends, dtypes
 from gemmsmith.bench.cases import Case, from_shape
 from gemmsmith.bench.contenders import executable_of
 from gemmsmith.bench.operands import blank_operands, quantized, random_operands
 from gemmsmith.bench.reference import Reference
+from gemmsmith.problem import HOST
 from gemmsmith.quant import formats
 
 AUTOMATIC = "auto"
@@ -102,13 +103,7 @@ class Verdict:
 
 
 def families_of(device: str) -> list[str]:
-    if device == "cpu":
-        from gemmsmith.cpu.choice import FAMILIES as ON_CPU
-
-        return [AUTOMATIC, *ON_CPU]
-    from gemmsmith.cuda.choice import FAMILIES as ON_GPU
-
-    return [AUTOMATIC, *(family.NAME for family in ON_GPU)]
+    return [AUTOMATIC, *(family.name for family in backends.like(device).families)]
 
 
 def series(device: str, families: Sequence[str], types: Sequence[str]) -> Iterator[list[Trial]]:
@@ -116,7 +111,7 @@ def series(device: str, families: Sequence[str], types: Sequence[str]) -> Iterat
 
     The commonest layouts and types come first, so a run that is cut short has tried every family.
     """
-    table = SIMULATED_SHAPES if device.startswith("sim") else SHAPES
+    table = SIMULATED_SHAPES if backends.kind_of(device) is backends.SIMULATOR else SHAPES
     forms = [(*layouts, "") for layouts in LAYOUTS]
     forms.insert(1, (*LAYOUTS[0], "bias+gelu"))
     for form, type_name, family in itertools.product(forms, types, families):
@@ -127,7 +122,7 @@ def series(device: str, families: Sequence[str], types: Sequence[str]) -> Iterat
         if is_brief and form != forms[0]:
             continue
         shapes = list(QUANTISED_SHAPES) if "weights" in settings else _shapes(table, family)
-        if device.startswith("cuda") and table["tiles"][0] in shapes:
+        if backends.kind_of(device).stand_in and table["tiles"][0] in shapes:
             shapes.append(MANY_TILES)
         settings = settings | {"a_layout": a_layout, "b_layout": b_layout, "epilogue": epilogue}
         kernel = None if family == AUTOMATIC else family
@@ -160,7 +155,7 @@ def planned(trial: Trial) -> Trial:
     if case.weights:
         b = gs.quantize(np.zeros((case.n, case.k), np.float32), case.weights).T
     plan = gs.plan(a, b, bias=bias, device=trial.device, kernel=trial.kernel, **case.keywords)
-    if trial.kernel is None or trial.device == "cpu" or trial.is_huge:
+    if trial.kernel is None or trial.device == HOST or trial.is_huge:
         return trial
     # Left to itself, a GPU family would give these small sizes its smallest tile every time.
     schedules = executable_of(plan).alternatives()
@@ -177,7 +172,7 @@ def attempt(trial: Trial) -> str | None:
     if case.weights:
         b, operands = quantized(case, operands)
     result = gs.matmul(a, b, bias=bias, device=trial.device, kernel=trial.kernel, **case.keywords)
-    return Reference(case, operands, on_cpu=trial.device == "cpu").mismatch(result)
+    return Reference(case, operands, on_cpu=trial.device == HOST).mismatch(result)
 
 
 def _hash(text: str) -> int:

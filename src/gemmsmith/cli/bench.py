@@ -10,6 +10,7 @@ from typing import Annotated
 from rich.console import Console
 from typer import Exit, Option
 
+from gemmsmith import backends
 from gemmsmith.bench import report
 from gemmsmith.bench.contenders import OURS, installed_peers
 from gemmsmith.bench.rounds import Measurement, Race
@@ -51,13 +52,13 @@ def bench(
         options.require_module("matplotlib", "matplotlib")
 
     machine: CpuBench | GpuBench
-    if device == "cpu":
+    if (kind := backends.kind_of(device)) is backends.CPU:
         from gemmsmith.bench.cpu import CpuBench
 
         # Other work only ever slows a CPU, so its best round is the truest.
         race = Race(0.6 if budget is None else budget, rounds, summary=min)
         machine = CpuBench(_peers(peers, installed_peers()), threads, roofline)
-    elif device.startswith("cuda") and not roofline:
+    elif kind is backends.CUDA and not roofline:
         from gemmsmith.bench.cuda import GpuBench, gpu_peers
 
         # A GPU's best round is the one before it throttles, so the middle one is taken.

@@ -13,6 +13,7 @@ from rich.table import Table
 from typer import Exit, Option
 
 import gemmsmith as gs
+from gemmsmith import backends
 from gemmsmith.bench import trials
 from gemmsmith.bench.checking import Checker
 from gemmsmith.bench.operands import physical_memory
@@ -50,7 +51,7 @@ def check(
     series = list(trials.series(device, families, types))
     room = physical_memory() // trials.HUGE_BYTES
     if huge and "float16" in types:
-        if room and not device.startswith("sim"):
+        if room and backends.kind_of(device) is not backends.SIMULATOR:
             series = _spread(list(trials.huge_series(device, families)), series)
         else:
             out.print(

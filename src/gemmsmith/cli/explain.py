@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import gemmsmith as gs
+from gemmsmith import backends
 from gemmsmith.bench.cases import from_shape
 from gemmsmith.bench.contenders import executable_of
 from gemmsmith.bench.operands import blank_operands
 from gemmsmith.bench.report import duration
 from gemmsmith.cli import options
+from gemmsmith.problem import HOST
 
 if TYPE_CHECKING:
     from gemmsmith.cuda.gpus import Gpu
-    from gemmsmith.cuda.schedule import Launch
+    from gemmsmith.gpu.launch import Launch
 
 SHOWN_OPCODES = 12
 
@@ -35,14 +37,13 @@ def explain(
 ) -> None:
     """Show how a product would be computed, here or on a GPU that need not be present."""
     case = from_shape(shape, **options.case_settings(dtype, layout, precision, epilogue))
-    if not device.startswith(("cpu", "cuda", "sim:")):
-        device = f"sim:{device}"
-    if device == "cpu" and (ptxas or counts or banks):
+    device = backends.or_simulated(device)
+    if device == HOST and (ptxas or counts or banks):
         raise ValueError("--ptxas, --counts and --banks are for GPUs: add, say, --device H100")
     a, b, bias = blank_operands(case)
     plan = gs.plan(a, b, bias=bias, device=device, kernel=kernel, **case.keywords)
     sections = [str(plan)]
-    if device != "cpu":
+    if device != HOST:
         executable = executable_of(plan)
         sections += [_launch(x, executable.gpu, ptxas) for x in executable.schedule.launches]
         sections.append(_schedules(executable))

@@ -9,6 +9,7 @@ from rich.table import Table
 from typer import Exit, Option
 
 import gemmsmith as gs
+from gemmsmith import backends
 from gemmsmith.bench.contenders import executable_of
 from gemmsmith.bench.operands import blank_operands
 from gemmsmith.bench.report import duration
@@ -29,10 +30,8 @@ def tune(
     settings = options.case_settings(dtype, layout, precision, epilogue)
     chosen = options.gather_cases(cases or (), only, **settings)
     options.require_folders(json)
-    if not device.startswith("cuda"):
+    if backends.kind_of(device) is not backends.CUDA:
         raise ValueError(f"only a real GPU can be tuned, not {device!r}: use --device cuda")
-    from gemmsmith.cuda import driver
-
     if any(case.weights for case in chosen):
         raise ValueError(
             "products with quantised weights cannot be tuned; leave them out with --only"
@@ -42,7 +41,7 @@ def tune(
         interrupts.check()
         a, b, bias = blank_operands(case)
         executable = executable_of(gs.plan(a, b, bias=bias, device=device, **case.keywords))
-        timings = driver.tune(executable.problem, executable.device)
+        timings = executable.tune()
         table = Table("kernel", "estimated", "measured", "", box=box.MARKDOWN)
         for timing in timings:
             measured = "WRONG" if timing.seconds is None else duration(timing.seconds)

@@ -1,104 +1,140 @@
-"""A family's launch as machine code, with the table and frames that the code reads."""
+"""A schedule as machine code, with the tables and frames that the code reads.
+
+A kernel gets a *frame* of 64-bit words for each call: the address of its table, that of its shared
+bytes, the epilogue's scalars, and the addresses of the call's arrays and of the workspace. The
+*table* holds what a plan fixes: the job, the launch's sizes, and where each matrix lies.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import struct
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from gemmsmith.cpu import jit
-from gemmsmith.cpu.family import Launch
 from gemmsmith.cpu.jobs import Job
 from gemmsmith.cpu.kernels import product
-from gemmsmith.cpu.kernels.product import Signature, words
+from gemmsmith.cpu.kernels.product import FIRST_SCALAR, Signature, words
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
+from gemmsmith.cpu.launch import Launch, Tasks, threads_for
 from gemmsmith.cpu.pool import OWN_SCRATCH_BYTES, own_scratch, shared_pool
 from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import int64, uint8
-from gemmsmith.tracer import Pointer, Value, constant, parameter, pointer_parameter, when
+from gemmsmith.problem import Result
+from gemmsmith.schedule import WORKSPACE, Schedule, Workspace
+from gemmsmith.tracer import Pointer, Value, constant, parameter, pointer_parameter, round_up, when
 
 SECONDS_WITH_GIL = 5e-6
 """A shorter kernel keeps the GIL, which could take far longer to win back."""
 
 
-class Program:
-    def __init__(self, launch: Launch, threads: int, target: Target) -> None:
-        kernel, problem = launch.kernel, launch.problem
-        name = f"{kernel.__module__}.{kernel.__name__}"
-        key = name, launch.config, launch.transposed, Signature.of(problem)
-        self._code = jit.load(key, partial(trace, launch), target)
-        self.job: Any = job_of(launch, threads, self._code.address)
-        entries = table_of(launch, self.job)
-        self._table = (ctypes.c_int64 * len(entries))(*entries)
+class Frame:
+    """The words of a call, but for the workspace's, which only a `Chain` needs and adds."""
 
-        self.pack = partial(_packer(launch), ctypes.addressof(self._table))
-        """Makes a frame of the shared workspace's address, the arrays' and the scalars."""
+    def __init__(self, problem: Result) -> None:
+        self._dtypes = problem.epilogue.scalar_dtypes
+        scalars = "".join(map(product.scalar_format, self._dtypes))
+        self.first_array, self.arrays = FIRST_SCALAR + len(scalars), len(problem.layouts)
+        self._pack = struct.Struct(f"=QQ{scalars}{self.arrays}Q").pack
+        self.pack = self._pack if len(scalars) == len(self._dtypes) else self._pack_complex
+
+    def word_of(self, array: int) -> int:
+        return self.first_array + (self.arrays if array == WORKSPACE else array)
+
+    def _pack_complex(self, table: int, shared: int, *values: Any) -> bytes:
+        parts: list[Any] = []
+        for dtype, scalar in zip(self._dtypes, values, strict=False):
+            parts += (scalar.real, scalar.imag) if dtype.is_complex else (scalar,)
+        return self._pack(table, shared, *parts, *values[len(self._dtypes) :])
+
+
+class Part(NamedTuple):
+    """One launch of a program."""
+
+    stage: int
+    code: jit.Code
+    job: Any
+    table: array[int]
+    start: int
+    """Where its counters and shared bytes lie among the program's."""
+
+
+class Program:
+    """A schedule, compiled and divided under a limit on threads."""
+
+    def __init__(self, problem: Result, schedule: Schedule, limit: int, target: Target) -> None:
+        self.frame, workspace = Frame(problem), Workspace(schedule.stages)
+        self.parts: list[Part] = []
+        self.shared_bytes = workspace.nbytes
+        for stage, launches in enumerate(schedule.stages):
+            for launch in launches:
+                tasks, kernel = launch.tasks(limit), launch.kernel
+                name = f"{kernel.__module__}.{kernel.__name__}"
+                key = name, launch.config, Signature.of(launch.problem)
+                code = jit.load(key, partial(trace, launch, tasks), target)
+                threads = min(threads_for(launch.seconds, limit), tasks.total)
+                job: Any = job_of(tasks, threads, code.address)
+                table = table_of(launch, tasks, job, self.frame, workspace)
+                self.parts.append(Part(stage, code, job, table, self.shared_bytes))
+                self.shared_bytes += job.shared_bytes
+
+        self._job = job
+        self.pack = partial(self.frame.pack, table.buffer_info()[0])
         self.alone: Callable[..., None] | None = None
-        """The kernel itself, if the launch is one task that needs nothing of the pool."""
-        shares = launch.shared_bytes or launch.counters
-        if launch.tasks == 1 and launch.scratch_bytes <= OWN_SCRATCH_BYTES and not shares:
-            brief = launch.seconds < SECONDS_WITH_GIL
-            self.alone = (_HoldsGil if brief else _ReleasesGil)(self._code.address)
+        """The kernel itself, if the program is one task that needs nothing of the pool."""
+        shares = len(self.parts) > 1 or tasks.shared_bytes or tasks.counters
+        if tasks.total == 1 and tasks.scratch_bytes <= OWN_SCRATCH_BYTES and not shares:
+            brief = schedule.seconds < SECONDS_WITH_GIL
+            self.alone = (_HoldsGil if brief else _ReleasesGil)(code.address)
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
+        """For a program of one part. A `Chain` runs any other."""
         if self.alone:
-            self.alone(self.pack(0, *addresses, *scalars), None, own_scratch.pointer)
+            self.alone(self.pack(0, *scalars, *addresses), None, own_scratch.pointer)
             return
-        pool, job = shared_pool(), self.job
+        pool, job = shared_pool(), self._job
         workspace = pool.borrow(job.workspace_bytes)
         shared = workspace.address + job.counters * CACHE_LINE
-        pool.run(job, self.pack(shared, *addresses, *scalars), workspace)
+        pool.run(job, self.pack(shared, *scalars, *addresses), workspace)
 
 
 _HoldsGil, _ReleasesGil = ctypes.PYFUNCTYPE(None), ctypes.CFUNCTYPE(None)
 
 
-def trace(launch: Launch) -> None:
+def trace(launch: Launch, tasks: Tasks) -> None:
     """Trace a launch's kernel as the C function `kernel(frame, task, scratch)`."""
-    frame = words(pointer_parameter("frame", int64))
+    frame = pointer_parameter("frame", int64)
     index, scratch = parameter("task", int64), pointer_parameter("scratch", uint8)
-    table = islice(words(Pointer.at(next(frame), int64)), len(Job._fields), None)
-    task = Task(index, scratch, shared=Pointer.at(next(frame), uint8))
-    operands = [next(frame), next(frame)][:: -1 if launch.transposed else 1]
-    sizes = _refilled(launch.sizes, table)
-    batch = product.read_product(Signature.of(launch.problem), chain(operands, frame), table)
-    if launch.scratch_bytes:
+    table = islice(words(Pointer.at(frame[0], int64)), len(Job._fields), None)
+    task = Task(index, scratch, shared=Pointer.at(frame[1], uint8))
+    sizes = _refilled(tasks.sizes, table)
+    batch = product.read_product(Signature.of(launch.problem), frame, table)
+    if tasks.scratch_bytes:
         with when(index == 0):  # It may be the only task, which runs without the pool.
             scratch.store(constant(0, uint8, CACHE_LINE))
     launch.kernel(launch.config, sizes, batch, task)
 
 
-def job_of(launch: Launch, threads: int, kernel_address: int) -> Job:
-    shared, scratch = apart(launch.shared_bytes), apart(launch.scratch_bytes)
-    return Job(kernel_address, launch.tasks, threads, launch.counters, shared, scratch)
+def job_of(tasks: Tasks, threads: int, kernel_address: int) -> Job:
+    shared, scratch = apart(tasks.shared_bytes), apart(tasks.scratch_bytes)
+    return Job(kernel_address, tasks.total, threads, tasks.counters, shared, scratch)
 
 
-def table_of(launch: Launch, job: Job) -> tuple[Any, ...]:
-    return *job, *_flattened(launch.sizes), *product.table_of(launch.problem)
+def table_of(
+    launch: Launch, tasks: Tasks, job: Any, frame: Frame, workspace: Workspace
+) -> array[int]:
+    located = (workspace.locate(layout.place) for layout in launch.problem.layouts)
+    places = [(frame.word_of(array), offset) for array, offset in located]
+    return array("q", [*job, *_flattened(tasks.sizes), *product.table_of(launch.problem, places)])
 
 
 def apart(size: int) -> int:
     """Room for that many bytes and a gap. Lines are fetched in pairs, so the gap is two."""
-    pair = 2 * CACHE_LINE
-    return size + -size % pair + pair
-
-
-def _packer(launch: Launch) -> Callable[..., bytes]:
-    dtypes, addresses = launch.problem.epilogue.scalar_dtypes, 5 + len(launch.problem.inputs)
-    pack = struct.Struct(f"={addresses}Q{''.join(map(product.scalar_format, dtypes))}").pack
-    if not any(dtype.is_complex for dtype in dtypes):
-        return pack
-
-    def pack_parts(*values: Any) -> bytes:
-        parts = list(values[:addresses])
-        for dtype, scalar in zip(dtypes, values[addresses:], strict=True):
-            parts += (scalar.real, scalar.imag) if dtype.is_complex else (scalar,)
-        return pack(*parts)
-
-    return pack_parts
+    return round_up(size, 2 * CACHE_LINE) + 2 * CACHE_LINE
 
 
 def _flattened(sizes: tuple[Any, ...]) -> Iterator[int]:

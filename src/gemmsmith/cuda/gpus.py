@@ -4,14 +4,35 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gemmsmith.cuda.tensor_cores import precision_for
 from gemmsmith.dtypes import DType, float64
+from gemmsmith.problem import Problem, Unsupported
 
 KIB, MIB = 1 << 10, 1 << 20
-MAX_BLOCKS = 2**31 - 1
 REGISTERS_PER_SM = 65536
 OLDEST_ARCH = 75
-LAUNCH_SECONDS = 2e-6
-"""What the cost model charges for each launch."""
+_NEWEST = 1000
+# The architectures that have each thing, as far as our kernels use it.
+CAPABILITIES = {
+    "cp.async": range(80, _NEWEST),
+    "mma.m16n8k16": range(80, _NEWEST),
+    "mma.f64": (80, 90),
+    "min.xorsign": range(89, _NEWEST),
+    "mma.m16n8k4.f64": (90,),
+    "cvt.rn.tf32": (90,),
+    "stmatrix": (90,),
+    "wgmma": (90,),
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What a kernel's `target()` gives."""
+
+    arch: int
+
+    def has(self, capability: str) -> bool:
+        return self.arch in CAPABILITIES[capability]
 
 
 @dataclass(frozen=True)
@@ -35,6 +56,16 @@ class Gpu:
         if self.arch > 90:
             return 89
         return max(arch for arch in (75, 80, 89, 90) if arch <= self.arch)
+
+    def has(self, capability: str) -> bool:
+        return self.arch in CAPABILITIES[capability]
+
+    def tensor_cores_serve(self, problem: Problem) -> bool:
+        try:
+            precision_for(problem, self.arch)
+        except Unsupported:
+            return False
+        return True
 
     def products_per_cycle(self, dtype: DType) -> float:
         """The multiply-adds that an SM's ordinary cores finish, for types of 32 bits or more."""

@@ -15,12 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmsmith.cuda.extents import extents
 from gemmsmith.cuda.gpus import Gpu
 from gemmsmith.cuda.ptx import compile_kernel
-from gemmsmith.cuda.schedule import Launch, Schedule
 from gemmsmith.cuda.simulated import simulate
+from gemmsmith.gpu.extents import extents
+from gemmsmith.gpu.launch import Launch
 from gemmsmith.problem import MAX_ALIGNMENT, Problem
+from gemmsmith.schedule import Schedule, Workspace
 from gemmsmith.sim import Report
 from gemmsmith.sim.report import Line
 
@@ -106,7 +107,7 @@ def _run(wheel: str, tool: str, *args: str | Path) -> subprocess.CompletedProces
 def simulate_first_block(problem: Problem, schedule: Schedule) -> Report:
     """The simulator's counts for the first block of each launch, on arrays of zeros."""
     arrays = extents(problem)
-    nbytes = schedule.workspace_bytes + sum(array.span for array in arrays)
+    nbytes = Workspace(schedule.stages).nbytes + sum(array.span for array in arrays)
     if problem.k > LONGEST_SIMULATED_K or nbytes > LARGEST_SIMULATED_BYTES:
         raise ValueError(
             f"the simulator counts products of up to {LARGEST_SIMULATED_BYTES >> 30} GiB, "

@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gemmsmith import sim
-from gemmsmith.cuda import tensor_maps
-from gemmsmith.cuda.choice import choose
-from gemmsmith.cuda.executable import GpuExecutable
-from gemmsmith.cuda.extents import extents
-from gemmsmith.cuda.gpus import Gpu
+from gemmsmith.cuda import gpus, tensor_maps
+from gemmsmith.cuda.backend import GpuExecutable, Nvidia
 from gemmsmith.cuda.ptx import compile_kernel
-from gemmsmith.cuda.schedule import OUT, Address, Argument, Launch, Scalar, Schedule, TensorMap
+from gemmsmith.cuda.tensor_maps import TensorMap
 from gemmsmith.dtypes import DType
-from gemmsmith.problem import Problem
+from gemmsmith.gpu.arguments import Scalar
+from gemmsmith.gpu.extents import extents
+from gemmsmith.gpu.launch import Launch
+from gemmsmith.problem import OUT, Place, Problem
+from gemmsmith.schedule import Schedule, Workspace
+from gemmsmith.schedule.choice import choose
+from gemmsmith.schedule.steps import ALIGNMENT
 from gemmsmith.sim.host import Region, encode_tiled
 
-WORKSPACE_ALIGNMENT = 256
 POISON = 0xFF
 """A NaN in every float type, so that workspace which no kernel wrote shows in the result."""
 
 
+class Simulator(Nvidia):
+    def __init__(self, device: str) -> None:
+        super().__init__(gpus.simulated(device.removeprefix("sim:")))
+
+    def prepare(
+        self, problem: Problem, kernel: str | None = None, on_host: bool = True
+    ) -> Simulated:
+        return Simulated(problem, self, choose(problem, self, kernel))
+
+
 class Simulated(GpuExecutable):
-    def __init__(self, problem: Problem, gpu: Gpu, kernel: str | None = None) -> None:
-        super().__init__(problem, gpu, choose(problem, gpu, kernel))
+    reports = True
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int = 0) -> sim.Report:
         return simulate(self.problem, self.schedule, addresses, scalars)
@@ -40,18 +51,23 @@ def simulate(
     blocks: Sequence[int] | None = None,
 ) -> sim.Report:
     """Run a schedule. With `blocks`, only those of each launch run; -1 is the last."""
-    memory = np.full(schedule.workspace_bytes + WORKSPACE_ALIGNMENT, POISON, np.uint8)
-    workspace = memory.ctypes.data + -memory.ctypes.data % WORKSPACE_ALIGNMENT
+    workspace = Workspace(schedule.stages)
+    memory = np.full(workspace.nbytes + ALIGNMENT, POISON, np.uint8)
+    starts = (*addresses, memory.ctypes.data + -memory.ctypes.data % ALIGNMENT)
     regions = _regions(problem, addresses)
-    if schedule.workspace_bytes:
-        regions.append(Region(workspace, schedule.workspace_bytes, writable=True))
+    if workspace.nbytes:
+        regions.append(Region(starts[-1], workspace.nbytes, writable=True))
 
-    places, report = (*addresses, workspace), sim.Report()
+    def address_of(place: Place) -> int:
+        array, offset = workspace.locate(place)
+        return starts[array] + offset
+
+    report = sim.Report()
     for launch in schedule.launches:
-        program = compile_kernel(launch.kernel)
+        program, arguments = compile_kernel(launch.kernel), launch.arguments()
         report += sim.launch(
             program.text,
-            [_value(launch.arguments[name], t, places, scalars) for name, t in program.parameters],
+            [_value(arguments[name], t, address_of, scalars) for name, t in program.parameters],
             grid=launch.blocks,
             block=launch.kernel.threads,
             shared_bytes=program.shared_bytes,
@@ -65,7 +81,7 @@ def simulate(
 def _regions(problem: Problem, addresses: Sequence[int]) -> list[Region]:
     """The spans of the arrays, merged where they overlap. Only `out` may be written."""
     spans = sorted(
-        (address + array.start, address + array.start + array.span, index == OUT.array)
+        (address + array.start, address + array.start + array.span, index == OUT)
         for index, (address, array) in enumerate(zip(addresses, extents(problem), strict=True))
         if array.span
     )
@@ -80,14 +96,14 @@ def _regions(problem: Problem, addresses: Sequence[int]) -> list[Region]:
 
 
 def _value(
-    argument: Argument, dtype: DType | None, places: Sequence[int], scalars: Sequence[Any]
+    argument: Any, dtype: DType | None, address_of: Callable[[Place], int], scalars: Sequence[Any]
 ) -> Any:
     match argument:
-        case Address(array, offset):
-            return places[array] + offset
-        case TensorMap(Address(array, offset), _, shape, strides, box, _):
+        case Place():
+            return address_of(argument)
+        case TensorMap(place, _, shape, strides, box, _):
             kind, swizzle = tensor_maps.data_type(argument), tensor_maps.swizzle_mode(argument)
-            return encode_tiled(kind, places[array] + offset, shape, strides, box, swizzle=swizzle)
+            return encode_tiled(kind, address_of(place), shape, strides, box, swizzle=swizzle)
         case Scalar(position, part) if dtype:
             with np.errstate(over="ignore"):
                 return np.array(getattr(scalars[position], part)).astype(dtype.numpy).tobytes()

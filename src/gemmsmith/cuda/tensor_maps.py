@@ -2,8 +2,25 @@
 
 from __future__ import annotations
 
-from gemmsmith.cuda.schedule import TensorMap
-from gemmsmith.dtypes import tf32
+from dataclasses import dataclass
+
+from gemmsmith.dtypes import DType, tf32
+from gemmsmith.problem import Place
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A kernel's argument, to be encoded once the address is known. The innermost axis is first."""
+
+    place: Place
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, for every axis but the innermost."""
+    box: tuple[int, ...]
+    swizzle: int
+    """The width of the swizzle in bytes: 0, 32, 64 or 128."""
+
 
 SIZE, ALIGNMENT = 128, 64
 L2_PROMOTION_256B = 3

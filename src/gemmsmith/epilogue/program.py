@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from gemmsmith.dtypes import DType
@@ -37,9 +38,10 @@ class Epilogue:
     steps: tuple[Step, ...] = ()
 
     @staticmethod
-    def cast(accumulator: DType, result: DType) -> Epilogue:
-        """The epilogue that only converts."""
-        return Epilogue(accumulator, () if result is accumulator else (Step("cast", result, (0,)),))
+    def cast(accumulator: DType, *types: DType) -> Epilogue:
+        """The epilogue that only converts, to each type in turn."""
+        changes = [new for old, new in pairwise((accumulator, *types)) if new is not old]
+        return Epilogue(accumulator, tuple(Step("cast", x, (i,)) for i, x in enumerate(changes)))
 
     @cached_property
     def scalar_dtypes(self) -> tuple[DType, ...]:

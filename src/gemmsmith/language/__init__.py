@@ -6,16 +6,6 @@ docs/writing-kernels.md is its manual.
 from gemmsmith.cuda.parts.fragments import read_fragment, write_fragment
 from gemmsmith.cuda.parts.layouts import FragmentLayout
 from gemmsmith.cuda.parts.mma import Accumulator, Mma
-from gemmsmith.cuda.parts.threads import (
-    barrier,
-    block_count,
-    block_id,
-    lane_id,
-    shared_memory,
-    shuffle_xor,
-    thread_id,
-    warp_id,
-)
 from gemmsmith.cuda.parts.tiles import SharedTile, Swizzle
 from gemmsmith.dtypes import (
     bfloat16,
@@ -36,6 +26,16 @@ from gemmsmith.dtypes import (
     uint16,
     uint32,
     uint64,
+)
+from gemmsmith.gpu.threads import (
+    barrier,
+    block_count,
+    block_id,
+    lane_id,
+    shared_memory,
+    shuffle_xor,
+    thread_id,
+    warp_id,
 )
 from gemmsmith.language.launching import kernel
 from gemmsmith.language.ring import Ring

@@ -15,8 +15,8 @@ import numpy as np
 from gemmsmith import arrays, dtypes, sim
 from gemmsmith.cuda import gpus
 from gemmsmith.cuda.ptx import Program, trace_kernel
-from gemmsmith.cuda.schedule import Kernel
 from gemmsmith.dtypes import DType
+from gemmsmith.gpu.launch import MAX_BLOCKS, Kernel
 from gemmsmith.tracer import parameter, pointer_parameter
 from gemmsmith.tracer.builder import builder
 
@@ -51,8 +51,8 @@ class GpuKernel:
         Arrays on a GPU are used in place, in their library's current stream. Host arrays are
         copied there and back.
         """
-        if not isinstance(blocks, int | np.integer) or not 1 <= blocks <= gpus.MAX_BLOCKS:
-            raise ValueError(f"a grid has from 1 to {gpus.MAX_BLOCKS} blocks, not {blocks!r}")
+        if not isinstance(blocks, int | np.integer) or not 1 <= blocks <= MAX_BLOCKS:
+            raise ValueError(f"a grid has from 1 to {MAX_BLOCKS} blocks, not {blocks!r}")
         values, (kind, _, name) = _adopted(args), device.partition(":")
         if kind == "cuda" and (device == kind or name.isdecimal()):
             from gemmsmith.language.on_gpu import launch_on_gpu

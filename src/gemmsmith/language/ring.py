@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from gemmsmith.cuda.parts import ring
 from gemmsmith.cuda.parts.loaders import Copying
-from gemmsmith.cuda.parts.matrices import Form, Matrix
 from gemmsmith.cuda.parts.staging import Staging
-from gemmsmith.cuda.parts.threads import as_int32, shared_memory
 from gemmsmith.cuda.parts.tiles import BANK_ROW, CHUNK, SharedTile
 from gemmsmith.dtypes import int64, uint8
+from gemmsmith.gpu.threads import as_int32, shared_memory
+from gemmsmith.tiles import Form, Matrix
 from gemmsmith.tracer import Index, Pointer, TraceError, ceil_div, target
 
 
@@ -68,17 +68,17 @@ def _operand(
         raise TraceError(
             f"a tile of {shape} is too small for {threads} threads to copy 16 bytes each"
         )
-    form = Form(dtype, "any", "unit", batch_rank=0, align=CHUNK)
-    matrix = Matrix(form, origin, as_int32(row_length).to(int64) * dtype.itemsize, dtype.itemsize)
-    matrix = matrix.transposed() if transposed else matrix
+    form = Form(dtype, None, dtype.itemsize, align=CHUNK)
+    matrix = Matrix.of_form(form, origin, lambda _: as_int32(row_length).to(int64) * dtype.itemsize)
+    form, matrix = (form.T, matrix.T) if transposed else (form, matrix)
     copying = Copying(threads, run, ragged=False)
     staging = Staging(
-        matrix.form,
+        form,
         dtype,
         shape,
         transposed,
         copying,
-        through_registers=target() < 80,
+        through_registers=not target().has("cp.async"),
         wide=False,
     )
     return staging, matrix

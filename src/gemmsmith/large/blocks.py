@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gemmsmith import arrays, dtypes
 from gemmsmith.dtypes import DType
 from gemmsmith.epilogue import Recording, record
-from gemmsmith.epilogue.unwrapping import GREATEST_ERROR
+from gemmsmith.large import finishing
 from gemmsmith.planning import elements, estimation, preparation, shapes
 from gemmsmith.planning.calls import Calls
 from gemmsmith.planning.options import ALPHA, BETA, EXTRAS, OUT, A, B, Options, name_of
@@ -21,9 +21,6 @@ from gemmsmith.precision import Levels, Precision, holds
 Block = NDArray[Any]
 Sums = tuple[Block, ...]
 """A block of sums in the accumulator's type, and then their estimates if they may have wrapped."""
-
-_LOW_BITS = 47
-"""Where a sum of more than 64 bits is cut in two, so that both parts can be estimated again."""
 
 _calls = Calls()
 
@@ -41,15 +38,11 @@ class Arithmetic:
 
     options: Options
     epilogue: Any
-    natural: DType
-    """The type of the bare product."""
+    fuser: elements.Fuser
     precision: Precision
     depth: int
     """The whole of K."""
     result: DType
-    saturates: bool
-    wraps: bool
-    """Integers wrap to `natural` on their way into a result of another type."""
     is_bare: bool
     """The sum is the result, as it stands."""
     is_estimated: bool
@@ -82,30 +75,19 @@ class Arithmetic:
         """Raise if no kernel would multiply blocks of these shapes and types. None is compiled."""
         libraries = (arrays.NUMPY, arrays.NUMPY, None, None, None, None)
         values, views = (a, b, None, 1, 0, None), (_view(a), _view(b), None, None, None, None)
-        preparation.describe(self._summing(), values, libraries, views, None, preparation.serve)
+        preparation.describe(self._summing(), values, libraries, views, None)
 
     def finish(self, sums: Sums, out: Block, terms: Sequence[Any]) -> None:
-        """Apply the epilogue to a whole sum. A kernel does, as it multiplies each row by one."""
-
-        def as_rows(x: Any) -> Any:
-            return x[..., None, :] if is_array(x) else x
-
-        total, *estimate = sums
-        factors, parts = np.ones((1, 1), total.dtype), as_rows(total)
-        if estimate:  # No array holds such a sum, so the kernel adds it up again from two parts.
-            least = np.maximum(
-                estimate[0] - GREATEST_ERROR, 0 if total.dtype.kind == "u" else -np.inf
-            )
-            high = (least / 2**_LOW_BITS).astype(total.dtype)
-            factors = np.array([[1, 2**_LOW_BITS]], total.dtype)
-            parts = np.stack([total - (high << _LOW_BITS), high], axis=-2)
-        options = Options(
-            casting="unsafe",
-            out_dtype=self.result if self.saturates else None,
-            device=self.options.device,
-        )
-        values = (factors, parts, *map(as_rows, (out, *terms)))
-        _calls.multiply_any(options, values, self._wrapping if self.wraps else self.epilogue)
+        """Apply the epilogue to a whole sum."""
+        values: Sequence[Any] = (None, None, out, *terms)
+        types = (dtypes.of(x.dtype) if is_array(x) else None for x in terms)
+        fuser = replace(self.fuser, array_types=(*self.fuser.array_types[:ALPHA], *types))
+        fusion = fuser(values, self.epilogue)
+        epilogue, inputs = fusion.epilogue, [values[x] for x in preparation.positions_of(fusion)]
+        if epilogue.must_fit:
+            estimation.check_fit(sums[1], epilogue.must_fit)
+        epilogue = epilogue.given_estimate(len(inputs))
+        finishing.finish(sums[0], out, [*inputs, *sums[1:]], epilogue, fusion.scalars)
 
     def _summing(self) -> Options:
         """The options that leave a product in the accumulator's type."""
@@ -118,16 +100,8 @@ class Arithmetic:
         return options._replace(out_dtype=acc)
 
     def _narrowed(self, x: Block) -> Block:
-        return x if holds(self.natural, dtypes.of(x.dtype)) else x.astype(self.natural.numpy)
-
-    def _wrapping(self, value: Any, *extras: Any) -> Any:
-        from gemmsmith import math
-
-        if callable(self.epilogue):
-            value = self.epilogue(value, *extras)
-        elif self.epilogue == "relu":  # The other named ones give floats.
-            value = math.maximum(value, 0)
-        return value.astype(self.natural)
+        natural = self.fuser.natural
+        return x if holds(natural, dtypes.of(x.dtype)) else x.astype(natural.numpy)
 
 
 class Blocked:
@@ -156,21 +130,14 @@ class Blocked:
             extras = [dtype or x for dtype, x in zip(types, values[EXTRAS:], strict=True)]
             epilogue = Recording(*record(epilogue, extras))
 
-        default, result = fusion.default_result, fusion.epilogue.result
         is_estimated = fusion.epilogue.needs_estimate
         self.arithmetic = Arithmetic(
             options._replace(axes=None, order="C"),
             epilogue,
-            natural=fuser.natural,
+            fuser,
             precision=precision,
             depth=geometry.k,
-            result=result,
-            saturates=fuser.out_dtype is not None
-            and (fuser.reach is not None or not fuser.accumulator.is_integer),
-            wraps=fuser.out_dtype is None
-            and fuser.natural.is_integer
-            and default is fuser.natural
-            and default is not result,
+            result=fusion.epilogue.result,
             is_bare=fusion.epilogue.is_identity,
             is_estimated=is_estimated,
             may_refuse=is_estimated
@@ -215,4 +182,4 @@ def _padded(x: Any, rank: int) -> Any:
 def _view(x: Any) -> arrays.View:
     dtype, shape = dtypes.of(x.dtype), tuple(map(int, x.shape))
     strides = arrays.dense_strides(shape, list(range(len(shape))), dtype.itemsize)
-    return arrays.View(0, shape, strides, dtype, "cpu", swapped=not x.dtype.isnative)
+    return arrays.View(0, shape, strides, dtype, swapped=not x.dtype.isnative)

@@ -21,11 +21,11 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from gemmsmith import cpu
+from gemmsmith import backends, cpu
 from gemmsmith.epilogue import is_number
 from gemmsmith.large.blocks import Arithmetic, Block, Blocked, Sums, is_array
 from gemmsmith.planning.options import BETA, OUT, Options, name_of
-from gemmsmith.problem import Encoded, Unsupported
+from gemmsmith.problem import HOST, Encoded
 
 # A result of few blocks would leave workers idle, so its sums are cut into several chains.
 WANTED_CHAINS = 64
@@ -140,13 +140,10 @@ def _lazy(value: Any, name: str) -> Any:
 
 def _check_kernel(arithmetic: Arithmetic, a: Any, b: Any) -> None:
     """A family has limits on its sizes, so it is asked about the largest blocks and the least."""
-    if (arithmetic.options.device or "").startswith("cuda"):
+    device = arithmetic.options.device or HOST
+    if backends.kind_of(device).stand_in:
         # Only the workers know their GPUs, so here only the family's name can be checked.
-        from gemmsmith.cuda.choice import FAMILIES
-
-        kernel, names = str(arithmetic.options.kernel), [family.NAME for family in FAMILIES]
-        if kernel.partition("/")[0] not in names:
-            raise Unsupported(f"no GPU kernel is called {kernel!r}; use one of {', '.join(names)}")
+        backends.like(device).family_named(str(arithmetic.options.kernel))
         return
     for extreme in (max, min):
         blocks = (np.broadcast_to(np.zeros((), x.dtype), [*map(extreme, x.chunks)]) for x in (a, b))

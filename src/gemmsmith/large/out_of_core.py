@@ -77,8 +77,8 @@ def _multiply_tiles(
     sizes = (*product.shape, depth)
     mapped = [x.resident for x in (a, b, out, *terms) if mappings.root(x.array) is not None]
     sums = Resident((*batch, m, n), arithmetic.accumulator.itemsize)
-    if arithmetic.is_estimated:  # The estimates, and the parts that a finished sum is cut into.
-        mapped.append(Resident((*batch, m, n), 48))
+    if arithmetic.is_estimated:  # The estimates are in float64.
+        mapped.append(Resident((*batch, m, n), 8))
     tile = tiling.choose_tile(
         sizes, mapped, None if arithmetic.options.reproducible else sums, budget
     )

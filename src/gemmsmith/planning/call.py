@@ -7,6 +7,7 @@ out from the arguments' signatures is worked out once, in `Call.__init__`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +15,7 @@ from gemmsmith import arrays
 from gemmsmith.planning import estimation
 from gemmsmith.planning.options import ALPHA, BETA, BIAS, EXTRAS, OUT, A, B
 from gemmsmith.planning.preparation import Prepared
+from gemmsmith.problem import HOST, Layout
 
 _UNUSED: Any = None
 
@@ -52,7 +54,7 @@ class Call:
             self._neighbours = _neighbours(prepared)
         self.needs_gradient = any(view.needs_gradient for view in prepared.views if view)
         is_simple = len(values) == EXTRAS and not (callable(epilogue) or self.needs_gradient)
-        is_simple &= not prepared.device.startswith("sim")  # It would drop the report.
+        is_simple &= not prepared.executable.reports  # It would drop the report.
         self.repeat = self._flattened(values) if is_simple else decline
 
     def scalars(self, values: Values, epilogue: Any) -> tuple[Any, ...] | None:
@@ -141,14 +143,18 @@ def _neighbours(prepared: Prepared) -> list[tuple[int, int, int, bool]]:
         view = prepared.views[position]
         if position != OUT and view is not None and 0 not in (*view.shape, *prepared.result.shape):
             start, end = view.extent
-            may_be_out = inputs.get(position) == problem.out
+            may_be_out = position in inputs and _is_like(inputs[position], problem.out)
             found.append((position, out_start - end, out_end - start, may_be_out))
     return found
 
 
+def _is_like(layout: Layout, other: Layout) -> bool:
+    return replace(layout, place=other.place) == other
+
+
 def _stream_getter(prepared: Prepared) -> Callable[[], int]:
     owners = {x for x in prepared.libraries if x is not None and x.has_streams}
-    if prepared.result.device == "cpu" or not owners:
+    if prepared.result.device == HOST or not owners:
         return int  # int() is 0, the default stream
     if len(owners) > 1:
         names = " and ".join(sorted(library.name for library in owners))
@@ -161,20 +167,19 @@ def _stream_getter(prepared: Prepared) -> Callable[[], int]:
 
 def _launcher(prepared: Prepared) -> Callable[[Sequence[int], Sequence[Any], int], Any]:
     run = estimation.checking(prepared.executable.run, prepared.problem, prepared.views)
-    device = prepared.device
     if 0 in prepared.result.shape:
         return lambda addresses, scalars, stream: None
     libraries = [x for x in prepared.libraries if x and x is not arrays.ENCODED]
-    if prepared.result.device == "cpu" or all(library.has_streams for library in libraries):
+    if prepared.result.device == HOST or all(library.has_streams for library in libraries):
         return run
 
-    from gemmsmith import cuda
+    synchronize = prepared.executable.backend.synchronize
 
     def run_and_wait(addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
         # A library with no stream to join may read the result, or free an operand, at any time.
         if stream:
-            cuda.synchronize(device, 0)
+            synchronize(0)
         run(addresses, scalars, stream)
-        cuda.synchronize(device, stream)
+        synchronize(stream)
 
     return run_and_wait

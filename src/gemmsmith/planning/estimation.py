@@ -18,7 +18,8 @@ from gemmsmith.epilogue import Epilogue
 from gemmsmith.epilogue.unwrapping import GREATEST_ERROR, GREATEST_WEIGHT
 from gemmsmith.planning.options import OUT, A, B
 from gemmsmith.precision import Levels, Precision, greatest, holds
-from gemmsmith.problem import Executable, Layout, Problem
+from gemmsmith.problem import HOST, Layout, Place, Problem
+from gemmsmith.schedule import Choice, Executable
 
 Run = Callable[[Sequence[int], Sequence[Any], int], Any]
 
@@ -31,7 +32,7 @@ def split(problem: Problem) -> tuple[Problem, Problem]:
         order[-2:] = order[-1], order[-2]
     dense = dense_strides(shape, order, float64.itemsize)
     *batch, row, column = (x if size > 1 else 0 for x, size in zip(dense, shape, strict=True))
-    sums = Layout(float64, tuple(batch), row, column)
+    sums = Layout(Place(OUT), float64, tuple(batch), row, column)
 
     def as_float(x: Levels) -> Levels:
         return Levels(x.memory, float64 if holds(x.register, x.memory) else x.register, float64)
@@ -46,11 +47,15 @@ def split(problem: Problem) -> tuple[Problem, Problem]:
         reproducible=False,
     )
     epilogue = problem.epilogue.given_estimate(len(problem.inputs))
-    return estimating, replace(problem, inputs=(*problem.inputs, sums), epilogue=epilogue)
+    inputs = (*problem.inputs, replace(sums, place=Place(len(problem.layouts))))
+    return estimating, replace(problem, inputs=inputs, epilogue=epilogue)
 
 
-class Estimated:
-    """The `Executable` of a problem whose epilogue needs an estimate. `home` holds the arrays."""
+class Estimated(Executable):
+    """For a problem whose epilogue needs an estimate. `home` holds the arrays.
+
+    It is no rewrite, since the host may have to read the estimates before the second product.
+    """
 
     def __init__(
         self,
@@ -64,29 +69,34 @@ class Estimated:
         self._place, self._must_fit = OUT + 1 + len(problem.inputs), problem.epilogue.must_fit
         count = problem.batch_count * problem.m * problem.n
         self._sums = View(0, (count,), (float64.itemsize,), float64, home)
-
-    def __getattr__(self, name: str) -> Any:
-        """It is described as the product that stores the result."""
-        return getattr(self._finishing, name)
+        last = self._finishing
+        super().__init__(last.problem, last.backend, Choice(last.schedule, last.passed_over))
+        self.reports = last.reports
 
     @property
     def details(self) -> Mapping[str, str]:
         first = f"in float64 by {self._estimating.family}, since sums may pass 64 bits"
         return {**self._finishing.details, "estimate": first}
 
+    def source(self) -> str:
+        return f"{self._estimating.source()}\n{self._finishing.source()}"
+
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int = 0) -> Any:
         _owner, address = _workspace(self._sums, stream)
         own, shared = addresses[: self._place], addresses[self._place :]  # such as groups' sizes
         report = self._estimating.run((own[A], own[B], address, *shared), (), stream)
         if dtype := self._must_fit:
-            largest = _largest(_on_host(self._sums._replace(address=address), stream), dtype)
-            if largest + GREATEST_ERROR > dtype.bounds[1]:
-                raise OverflowError(
-                    f"a sum is about {largest:.3g}, too large for the {dtype} that a function of "
-                    "integers is given: write the function with floats, or pass dtype='float64'"
-                )
+            check_fit(_on_host(self._sums._replace(address=address), stream), dtype)
         last = self._finishing.run((*own, address, *shared), scalars, stream)
         return last if report is None else report + last
+
+
+def check_fit(estimates: np.ndarray, dtype: DType) -> None:
+    if (largest := _largest(estimates, dtype)) + GREATEST_ERROR > dtype.bounds[1]:
+        raise OverflowError(
+            f"a sum is about {largest:.3g}, too large for the {dtype} that a function of "
+            "integers is given: write the function with floats, or pass dtype='float64'"
+        )
 
 
 def depends_on_values(k: int, precision: Precision) -> bool:
@@ -133,7 +143,7 @@ def _largest(array: np.ndarray, dtype: DType) -> int:
 
 def _workspace(view: View, stream: int) -> tuple[Any, int]:
     """What keeps the memory for a view alive, and its address."""
-    if view.device == "cpu":
+    if view.device == HOST:
         array = np.empty(view.extent[1] + 16, np.uint8)
         return array, array.ctypes.data + -array.ctypes.data % 16
     from gemmsmith.cuda.driver import memory, open_device
@@ -148,7 +158,7 @@ def _on_host(view: View, stream: int) -> np.ndarray:
         size = view.dtype.itemsize
         shape = (*view.shape[:-2], view.encoding.nbytes // size)
         view = View(view.address, shape, (*view.strides[:-2], size), view.dtype)
-    if view.device == "cpu":
+    if view.device == HOST:
         array = view.as_numpy()
         return array.view(array.dtype.newbyteorder()) if view.swapped else array
     from gemmsmith.cuda.driver import memory, open_device

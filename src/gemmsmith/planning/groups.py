@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from gemmsmith import arrays, cpu, dtypes
+from gemmsmith import arrays, backends, dtypes
 from gemmsmith.arrays import View
 from gemmsmith.planning import calls, handoff, preparation
 from gemmsmith.planning.options import A, B, Options
 from gemmsmith.planning.preparation import Prepared
-from gemmsmith.precision import Precision
-from gemmsmith.problem import MAX_ALIGNMENT, Executable, Grouped, Layout, Problem, Unsupported
+from gemmsmith.problem import HOST, MAX_ALIGNMENT, Layout, Place, Problem
+from gemmsmith.schedule import Executable
 
 _SIZE_TYPES = (dtypes.int32, dtypes.int64)
 
@@ -37,8 +35,13 @@ class GroupedCalls(calls.Calls):
         )
 
         def serve(problem: Problem, device: str, kernel: str | None, on_host: bool) -> Executable:
-            grouped = Grouped(problem, count, stride, sizes.dtype, sizes.strides[0])
-            return _serve(grouped, device, kernel, on_host)
+            layouts = [replace(layout, batch_strides=(0,)) for layout in problem.layouts]
+            layouts[B] = replace(problem.b, batch_strides=(stride,))
+            groups = Layout(
+                Place(len(layouts)), sizes.dtype, sizes.strides, 0, 0, sizes.dtype.itemsize
+            )
+            grouped = replace(problem.with_layouts(layouts), batch=(max(count, 1),), groups=groups)
+            return backends.prepare(grouped, device, kernel, on_host)
 
         one_group = (views[A], matrix, *views[B + 1 : -1])
         prepared = preparation.describe(options, values, libraries, one_group, epilogue, serve)
@@ -65,11 +68,13 @@ def checked_sizes(x: Any, weights: Any, group_sizes: Any) -> Any:
             "grouped_matmul takes x of (T, K), weights of (E, K, N) and E group sizes, not shapes "
             f"{rows.shape}, {matrices.shape} and {sizes.shape}"
         )
-    if sizes.device != "cpu":
+    if sizes.device != HOST:
         if sizes.device != rows.device:
             raise ValueError(
                 f"x is on {rows.device} and group_sizes on {sizes.device}: move them to one device"
             )
+        if rows.shape[0] and not sizes.shape[0]:
+            raise ValueError("x has rows, but there are no groups to put them in")
         if sizes.dtype not in _SIZE_TYPES or sizes.negated:
             raise TypeError(f"group_sizes on a GPU must be int32 or int64, not {sizes.dtype}")
         return group_sizes
@@ -78,7 +83,7 @@ def checked_sizes(x: Any, weights: Any, group_sizes: Any) -> Any:
         raise ValueError(f"group sizes cannot be negative, and one is {min(numbers)}")
     if sum(numbers) != rows.shape[0]:
         raise ValueError(f"group sizes add up to {sum(numbers)}, but x has {rows.shape[0]} rows")
-    if rows.device == "cpu":
+    if rows.device == HOST:
         return np.array(numbers, np.int64)
     assert libraries[0] is not None
     return arrays.adopt(libraries[0].upload(np.array(numbers, np.int64), x))
@@ -92,84 +97,3 @@ def _read(sizes: View) -> list[int]:
     array = sizes.as_numpy()
     numbers = (array.byteswap() if sizes.swapped else array).tolist()
     return [-size for size in numbers] if sizes.negated else numbers
-
-
-def _serve(grouped: Grouped, device: str, kernel: str | None, on_host: bool) -> Executable:
-    if device != "cpu":
-        from gemmsmith import cuda
-
-        try:
-            return cuda.prepare_grouped(grouped, device, kernel, on_host=on_host)
-        except Unsupported:
-            if not on_host:  # The sizes cannot be read without waiting for the GPU.
-                raise
-    return GroupByGroup(grouped, device, kernel)
-
-
-class GroupByGroup:
-    """One ordinary product for each group, by the family that suits its number of rows.
-
-    The arrays are on the host. The CPU's threads share all the groups in one launch.
-    """
-
-    def __init__(self, grouped: Grouped, device: str, kernel: str | None) -> None:
-        problem = grouped.product
-        self._grouped, self._is_on_cpu = grouped, device == "cpu"
-        layouts = (problem.a, problem.out, *problem.inputs)
-        self._row_strides = (problem.a.row_stride, 0, *(x.row_stride for x in layouts[1:]))
-
-        @lru_cache(maxsize=256)
-        def for_rows(m: int) -> Executable:
-            a, out, *inputs = (_some_rows(layout, m) for layout in layouts)
-            group = replace(problem, m=m, a=a, out=out, inputs=tuple(inputs))
-            return preparation.serve(group, device, kernel, on_host=True)
-
-        self._for_rows = for_rows
-        self._typical = for_rows(max(problem.m // max(grouped.count, 1), 1))
-
-    @property
-    def family(self) -> str:
-        return self._typical.family
-
-    @property
-    def precision(self) -> Precision:
-        return self._typical.precision
-
-    @property
-    def details(self) -> Mapping[str, str]:
-        return self._typical.details
-
-    @property
-    def passed_over(self) -> Mapping[str, str]:
-        return self._typical.passed_over
-
-    def source(self) -> str:
-        return self._typical.source()
-
-    def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int = 0) -> None:
-        grouped = self._grouped
-        *firsts, sizes_address = addresses
-        sizes = _read(
-            View(sizes_address, (grouped.count,), (grouped.size_stride,), grouped.size_dtype)
-        )
-        # A family that refuses one group must do so before another is written.
-        executables = {size: self._for_rows(size) for size in sizes if size}
-        launches, row = [], 0
-        for group, size in enumerate(sizes):
-            if size:
-                moved = [x + row * step for x, step in zip(firsts, self._row_strides, strict=True)]
-                moved[B] += group * grouped.b_stride
-                launches.append((executables[size], moved))
-                row += size
-        if self._is_on_cpu:
-            cpu.run_together(launches, scalars)
-        else:
-            for executable, moved in launches:
-                executable.run(moved, scalars, stream)
-
-
-def _some_rows(layout: Layout, count: int) -> Layout:
-    """The layout of `count` rows, starting at any row."""
-    alignment = math.gcd(layout.address_alignment, layout.row_stride)
-    row_stride = layout.row_stride if count > 1 else 0
-    return replace(layout, address_alignment=alignment, row_stride=row_stride)

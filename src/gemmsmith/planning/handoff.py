@@ -14,7 +14,7 @@ from numpy._core.umath import matmul as numpy_matmul
 from gemmsmith.arrays import NUMPY, Foreign
 from gemmsmith.planning.options import ALPHA, BETA, BIAS, EXTRAS, OUT, A, B, Options
 from gemmsmith.precision import Precision
-from gemmsmith.problem import Encoded
+from gemmsmith.problem import HOST, Encoded
 
 _NUMPY_ONLY = (np.object_, np.longdouble, np.clongdouble)
 _DEFAULTS = Options()
@@ -48,7 +48,7 @@ def check(options: Options, values: Sequence[Any], epilogue: Any) -> None:
         "out_dtype": options.out_dtype is not None,
         "precision": isinstance(options.precision, Precision),
         "reproducible": options.reproducible,
-        "device": options.device not in (None, "cpu"),
+        "device": options.device not in (None, HOST),
         "kernel": options.kernel not in (None, "numpy"),
     }
     if names := [name for name, is_used in used.items() if is_used]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-import re
 from typing import Any, NamedTuple
 
+from gemmsmith import backends
 from gemmsmith.precision import MODES, Precision
 
 # A call's arrays and numbers travel as one tuple, in this order. The extras come last.
@@ -13,7 +13,6 @@ A, B, OUT, ALPHA, BETA, BIAS, EXTRAS = range(7)
 
 Axes = tuple[tuple[int, ...], ...]
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
-_DEVICE = re.compile(r"cpu|cuda(:[0-9]{1,3})?|sim:\w+")
 
 
 class Options(NamedTuple):
@@ -41,11 +40,8 @@ class Options(NamedTuple):
         if not (self.kernel is None or isinstance(self.kernel, str)):
             raise TypeError(f"kernel must be a family's name, not {self.kernel!r}")
         device = None if self.device is None else str(self.device)
-        if device is not None and not _DEVICE.fullmatch(device):
-            raise ValueError(
-                f"unknown device {self.device!r}: use 'cpu', 'cuda', 'cuda:N', or the simulator's "
-                "'sim:sm_75', 'sim:sm_80', 'sim:sm_89' or 'sim:sm_90'"
-            )
+        if device is not None:
+            backends.kind_of(device)
         return self._replace(order=order.upper(), device=device)
 
 

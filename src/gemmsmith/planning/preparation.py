@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
-from gemmsmith import arrays
+from gemmsmith import arrays, backends
 from gemmsmith.arrays import Library, View
+from gemmsmith.epilogue import Fusion
 from gemmsmith.planning import elements, estimation, shapes
 from gemmsmith.planning.options import ALPHA, BETA, BIAS, EXTRAS, OUT, A, B, Options, name_of
 from gemmsmith.precision import permitted_by
-from gemmsmith.problem import MAX_ALIGNMENT, Executable, Layout, Problem
+from gemmsmith.problem import HOST, MAX_ALIGNMENT, Layout, Place, Problem
+from gemmsmith.quant.orientation import check_weights
+from gemmsmith.schedule import Executable
 
 _POSITIONS = {"alpha": ALPHA, "out": OUT, "bias": BIAS}
 
@@ -37,7 +41,7 @@ class Prepared:
 
 
 def prepare(options: Options, values: Sequence[Any], epilogue: Any) -> Prepared:
-    return describe(options, values, *views_of(values), epilogue, serve)
+    return describe(options, values, *views_of(values), epilogue)
 
 
 def views_of(values: Sequence[Any]) -> tuple[tuple[Library | None, ...], tuple[View | None, ...]]:
@@ -53,7 +57,7 @@ def describe(
     libraries: tuple[Library | None, ...],
     views: tuple[View | None, ...],
     epilogue: Any,
-    serve: Callable[[Problem, str, str | None, bool], Executable],
+    serve: Callable[[Problem, str, str | None, bool], Executable] = backends.prepare,
 ) -> Prepared:
     a, b, out = (_array(views, values, position) for position in (A, B, OUT))
     assert a is not None and b is not None
@@ -75,7 +79,7 @@ def describe(
             "memory: pass an out that is not broadcast"
         )
     result = out or _new_result(options, library, geometry, fusion.epilogue.result, home)
-    inputs = [_POSITIONS[x] if isinstance(x, str) else EXTRAS + x for x in fusion.inputs]
+    inputs = positions_of(fusion)
     broadcast = [(views[position] or result, name_of(position)) for position in (OUT, *inputs)]
     strides = [geometry.operand_strides(A), geometry.operand_strides(B)]
     strides += [geometry.broadcast_strides(view, name) for view, name in broadcast]
@@ -83,7 +87,7 @@ def describe(
     m, n = max(geometry.m, 1), max(geometry.n, 1)
     loops = shapes.Loops(geometry.batch, m, n, tuple(strides))
     loops = loops.simplified(may_grow_a=not a.encoding, may_grow_b=not b.encoding)
-    layouts = list(map(_layout, (a, b, *(view for view, _ in broadcast)), loops.strides))
+    layouts = list(map(layout_of, count(), (a, b, *(view for view, _ in broadcast)), loops.strides))
 
     mode = options.precision if isinstance(options.precision, str) else "explicit"
     problem = Problem(
@@ -101,12 +105,14 @@ def describe(
         mode=mode,
         reproducible=bool(options.reproducible),
     )
-    device = _device(options.device, home)
+    if problem.encoding:
+        check_weights(problem)
+    device = backends.for_arrays(home, options.device)
 
     def served(problem: Problem, kernel: str | None) -> Executable:
         if problem.epilogue.needs_estimate:
             return estimation.Estimated(problem, served, kernel, home)
-        return serve(problem, device, kernel, home == "cpu")
+        return serve(problem, device, kernel, home == HOST)
 
     return Prepared(
         problem=problem,
@@ -120,6 +126,11 @@ def describe(
         fuser=fuser,
         scalars=fusion.scalars,
     )
+
+
+def positions_of(fusion: Fusion) -> list[int]:
+    """Which of the call's values the epilogue's inputs are."""
+    return [_POSITIONS[x] if isinstance(x, str) else EXTRAS + x for x in fusion.inputs]
 
 
 def _array(views: Sequence[View | None], values: Sequence[Any], position: int) -> View | None:
@@ -153,17 +164,6 @@ def _home(views: Sequence[View | None]) -> str:
     return devices[A]
 
 
-def _device(asked: str | None, home: str) -> str:
-    if home == "cpu":
-        return asked or home
-    if asked not in (None, "cuda", home):
-        raise ValueError(
-            f"the arrays are on {home}, so they cannot be multiplied on {asked}: move them there, "
-            "or to the host"
-        )
-    return home
-
-
 def _new_result(
     options: Options, library: Library, geometry: shapes.Geometry, dtype: Any, device: str
 ) -> View:
@@ -176,12 +176,14 @@ def _new_result(
         strides = arrays.dense_strides(shape, list(range(len(shape))), dtype.itemsize)
     # It has no address yet, so it is given the least aligned one that an allocator may return.
     size = max(math.prod(shape), 1) * dtype.itemsize
-    address = min(1 << size.bit_length() - 1, MAX_ALIGNMENT) if device == "cpu" else MAX_ALIGNMENT
+    address = min(1 << size.bit_length() - 1, MAX_ALIGNMENT) if device == HOST else MAX_ALIGNMENT
     return View(address, shape, strides, dtype, device)
 
 
-def _layout(view: View, strides: shapes.Shape) -> Layout:
+def layout_of(array: int, view: View, strides: shapes.Shape) -> Layout:
+    """That of the view, as the problem's array of this number."""
     return Layout(
+        Place(array),
         view.dtype,
         batch_strides=strides[:-2],
         row_stride=strides[-2],
@@ -192,14 +194,3 @@ def _layout(view: View, strides: shapes.Shape) -> Layout:
         negated=view.negated,
         encoding=view.encoding,
     )
-
-
-def serve(problem: Problem, device: str, kernel: str | None, on_host: bool) -> Executable:
-    """The device's answer to a problem."""
-    if device == "cpu":
-        from gemmsmith import cpu
-
-        return cpu.prepare(problem, kernel)
-    from gemmsmith import cuda
-
-    return cuda.prepare(problem, device, kernel, on_host=on_host)

@@ -21,6 +21,7 @@ from gemmsmith.tracer.arithmetic import (
     maximum,
     minimum,
     rint,
+    round_up,
     select,
     sqrt,
     trunc,
@@ -43,6 +44,6 @@ __all__ = [
     "Complex", "Cursor", "Dialect", "Function", "Index", "Operand", "Pointer", "TraceError", "Type",
     "Value", "Variable", "ceil", "ceil_div", "constant", "floor", "fma", "fold_lanes", "iota",
     "loop", "loop_while", "maximum", "minimum", "native", "otherwise", "parameter",
-    "pointer_parameter", "rint", "select", "shuffle", "sqrt", "stack", "subroutine", "target",
-    "tracing", "trunc", "vector", "when",
+    "pointer_parameter", "rint", "round_up", "select", "shuffle", "sqrt", "stack", "subroutine",
+    "target", "tracing", "trunc", "vector", "when",
 ]  # fmt: skip

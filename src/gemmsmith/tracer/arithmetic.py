@@ -77,6 +77,10 @@ def ceil_div(x: Any, y: Any) -> Any:
     return (x + (y - 1)) // y
 
 
+def round_up(x: Any, step: Any) -> Any:
+    return ceil_div(x, step) * step
+
+
 def iota(lanes: int, like: Value) -> Value:
     """0, 1, 2, ... in the type of `like`."""
     return constant(range(lanes), like.dtype)

@@ -34,6 +34,16 @@ TF32) are only moved, selected and converted: arithmetic is on float32, float64 
 | if | condition | | `blocks` are the two branches |
 | call | arguments | function | Runs another `Function` |
 | native | any | name pure | An LLVM intrinsic or a PTX instruction |
+
+A kernel of blocks of threads has these too. A warp is 32 threads.
+
+| Opcode | Operands | Meaning |
+|---|---|---|
+| thread_id block_id block_count | | int32 |
+| shared | | The address of the block's memory, whose size is the function's `shared_bytes` |
+| barrier | | Waits for the whole block |
+| exchange_xor exchange_index | word lane | The word of lane `own ^ lane`, or `lane`, of the warp |
+| await_previous | | Waits for the previous kernel, if this one may have started early |
 """
 
 from __future__ import annotations
@@ -63,6 +73,8 @@ class Type(NamedTuple):
 GLOBAL = Type(uint64, space="global")
 SHARED = Type(uint32, space="shared")
 VOID = Type(uint32, lanes=0)
+_EFFECTS = {"store", "write", "loop", "while", "test", "if", "call"}
+_EFFECTS |= {"barrier", "exchange_xor", "exchange_index", "await_previous"}
 
 
 @dataclass(eq=False, slots=True)
@@ -82,7 +94,7 @@ class Op:
         """Whether it must run even if nothing uses its result."""
         if self.opcode == "native":
             return not self.attrs["pure"]
-        return self.opcode in ("store", "write", "loop", "while", "test", "if", "call")
+        return self.opcode in _EFFECTS
 
 
 @dataclass(eq=False)

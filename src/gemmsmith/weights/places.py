@@ -63,7 +63,7 @@ def place(host: np.ndarray, device: str, as_tensor: bool) -> Any:
         return torch.from_numpy(bits).view(getattr(torch, dtype.name)).to(device)
     if device == "cpu":
         return host
-    from gemmsmith.cuda.driver.memory import DeviceArray
+    from gemmsmith.cuda.driver import DeviceArray
 
     return DeviceArray.upload(host, device)
 

@@ -1,5 +1,4 @@
 import re
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -7,9 +6,10 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith import cache
-from gemmsmith.cuda import choice
-from gemmsmith.cuda.driver import first_use, open_device, tune, tuning
-from gemmsmith.cuda.gpus import NAMED
+from gemmsmith.cuda import backend
+from gemmsmith.cuda.driver import first_use, open_device, tuning
+from gemmsmith.gpu.kernels import naive, small
+from gemmsmith.schedule.choice import candidates
 
 A, B = np.arange(24, dtype="f4").reshape(6, 4), np.ones((4, 4), "f4")
 
@@ -97,8 +97,8 @@ def test_a_small_problem_reaches_every_kernel_of_a_large_one(gpu, shape, dtype, 
     a, b = np.empty((m, k), dtype), np.empty((k, n), dtype)
     executable = gs.plan(a, b, device=f"sim:{gpu}", precision=precision)._prepared.executable
     wanted = {launch.kernel for launch in executable.schedule.launches}
-    for small in first_use._smaller(executable.problem):
-        for schedule in choice.candidates(small, NAMED[gpu])[0]:
+    for smaller in first_use._smaller(executable.problem):
+        for schedule in candidates(smaller, executable.backend):
             wanted -= {launch.kernel for launch in schedule.launches}
         if not wanted:
             break
@@ -142,15 +142,15 @@ def test_tuning_checks_times_and_is_remembered(driver, device, tmp_path, monkeyp
     monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path))
     before = gs.plan(A, B, device="cuda")._prepared.executable
     break_family(driver, before.family)
-    monkeypatch.setattr(choice, "FAMILIES", (choice.small, choice.naive))
-    timings = tune(before.problem, device, repeats=2)
+    monkeypatch.setattr(backend, "FAMILIES", (small.FAMILY, naive.FAMILY))
+    timings = before.tune(repeats=2)
 
     assert {t.name.partition("/")[0] for t in timings if t.seconds is None} == {"small"}
     assert timings[0].name == "naive/plain" and timings[0].seconds > 0
     after = gs.plan(A, B, device="cuda")._prepared.executable
     assert after.family == "naive" and "tuning" in after.passed_over["small"]
 
-    tune(replace(before.problem, reproducible=True), device, repeats=1)
+    gs.plan(A, B, device="cuda", reproducible=True)._prepared.executable.tune(repeats=1)
     assert gs.plan(A, B, device="cuda", reproducible=True).kernel == "small"
 
 

@@ -5,8 +5,8 @@ import pytest
 import gemmsmith as gs
 from gemmsmith import dtypes
 from gemmsmith.cuda.driver import samples
-from gemmsmith.cuda.extents import Extent
-from gemmsmith.problem import Layout
+from gemmsmith.gpu.extents import Extent
+from gemmsmith.problem import Layout, Place
 from gemmsmith.quant import Encoding, formats
 
 GROUPED = [
@@ -20,7 +20,9 @@ GROUPED = [
 def test_weights_are_varied_and_their_sums_exact(format):
     shape = 2, 40, 1024 if format.block else 1000
     encoding = Encoding(format, *shape[1:], transposed=True)
-    array = Extent(Layout(dtypes.uint8, (encoding.nbytes,), 0, 1), (2, 1, encoding.nbytes))
+    array = Extent(
+        Layout(Place(0), dtypes.uint8, (encoding.nbytes,), 0, 1), (2, 1, encoding.nbytes)
+    )
     span = samples.weights(array, encoding, np.random.default_rng(0))
     weights = gs.Quantized(format, shape, span).dequantize()
 

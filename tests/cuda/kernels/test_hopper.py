@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.devices import offers
 from support.operands import laid_out, random_array
 from support.ptxas import assemble
 from support.reference import assert_product, assert_within, check_product, error_bound, reference
@@ -10,8 +11,6 @@ from support.reference import assert_product, assert_within, check_product, erro
 import gemmsmith as gs
 from gemmsmith import dtypes
 from gemmsmith.cuda import ptx
-from gemmsmith.cuda.choice import choose
-from gemmsmith.cuda.kernels import hopper
 from gemmsmith.cuda.kernels.hopper_tilings import TILINGS
 from gemmsmith.cuda.simulated import simulate
 
@@ -30,7 +29,8 @@ def run_on_two_sms(a, b, label):
     """With so few SMs, every block takes several tiles, and its ring wraps between them."""
     plan = gs.plan(a, b, **H100)
     executable = plan._prepared.executable
-    schedule, _ = choose(executable.problem, replace(executable.gpu, sms=2), f"hopper/{label}")
+    schedules = offers("hopper", executable.problem, replace(executable.gpu, sms=2))
+    schedule = next(x for x in schedules if x.label == label)
     out = np.full((a.shape[0], b.shape[1]), np.nan, a.dtype)
     report = simulate(executable.problem, schedule, [x.ctypes.data for x in (a, b, out)])
     assert_product(out, a, b)
@@ -43,7 +43,7 @@ def test_every_tiling_with_more_tiles_than_blocks(tiling):
     label = f"{tiling.rows}x{tiling.columns}" + ("x2" if tiling.resident == 2 else "")
     schedule, report = run_on_two_sms(a, b, label)
     (launch,) = schedule.launches
-    assert launch.arguments["tiles"] > launch.blocks
+    assert launch.arguments()["tiles"] > launch.blocks
     assert report.bank_conflicts == 0
 
 
@@ -161,7 +161,7 @@ def test_ptxas_neither_spills_nor_serialises_the_largest_tiles(dtype):
     bias = np.empty(512, "f4")
     executable = gs.plan(a, b.T, bias=bias, epilogue="relu", **H100)._prepared.executable
     fullest = {}
-    for schedule in hopper.schedules(executable.problem, executable.gpu):
+    for schedule in offers("hopper", executable.problem, executable.gpu):
         config = schedule.launches[0].kernel.config
         fullest.setdefault((config.consumers, config.resident), schedule.launches[0].kernel)
     assert len(fullest) == 4

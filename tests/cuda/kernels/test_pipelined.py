@@ -9,7 +9,6 @@ from support.reference import assert_product, assert_within, check_product, refe
 
 import gemmsmith as gs
 from gemmsmith import dtypes
-from gemmsmith.cuda.kernels import pipelined
 from gemmsmith.cuda.parts.staging import Staging
 from gemmsmith.cuda.parts.tiles import NO_SWIZZLE
 from gemmsmith.cuda.ptx import trace_kernel
@@ -308,5 +307,5 @@ def test_reproducible_bits_depend_on_neither_layout_nor_tiling(rng, kind):
 def test_float8_sums_keep_float32s_precision_between_instructions():
     a = np.ones((16, 256), dtypes.e4m3.numpy)
     a[:, :32], a[:, 32:] = 448, 2.0**-5
-    result = gs.matmul(a, np.ones_like(a).T, device="sim:sm_89", kernel=pipelined.NAME)
+    result = gs.matmul(a, np.ones_like(a).T, device="sim:sm_89", kernel="pipelined")
     np.testing.assert_array_equal(result, 32 * 448 + 7)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.devices import offers
 
 import gemmsmith as gs
 from gemmsmith import dtypes
 from gemmsmith.cuda import inspection
 from gemmsmith.cuda.gpus import NAMED
-from gemmsmith.cuda.kernels import pipelined
 from gemmsmith.cuda.ptx import compile_kernel
 from gemmsmith.problem import Unsupported
 
@@ -25,7 +25,8 @@ def problem(size, dtype="float32", mode="tf32", *, k=1024, batch=(), transposed=
 
 
 def best(problem, gpu):
-    return min(pipelined.schedules(problem, gpu), key=lambda schedule: schedule.seconds).label
+    whole = (x for x in offers("pipelined", problem, gpu) if "split" not in x.label)
+    return min(whole, key=lambda schedule: schedule.seconds).label
 
 
 @pytest.mark.parametrize("k", [32, 4096])
@@ -43,7 +44,7 @@ def test_the_tiles_of_the_whole_batch_count():
 
 @pytest.mark.parametrize("gpu", ["RTX3090", "RTX4090", "RTX5090"])
 def test_smaller_shared_memory_gets_only_what_fits(gpu):
-    schedules = pipelined.schedules(problem(4096), NAMED[gpu])
+    schedules = offers("pipelined", problem(4096), NAMED[gpu])
     assert [schedule.label for schedule in schedules] == ["128x128x3", "128x64x3", "64x64x3"]
     for schedule in schedules:
         assert inspection.occupancy(schedule.launches[-1], NAMED[gpu]).blocks_per_sm >= 1
@@ -51,7 +52,7 @@ def test_smaller_shared_memory_gets_only_what_fits(gpu):
 
 def test_a_device_that_fits_no_tiling_is_refused():
     with pytest.raises(Unsupported, match="no tiling fits"):
-        pipelined.schedules(problem(512), replace(NAMED["A100"], shared_per_block=32768))
+        offers("pipelined", problem(512), replace(NAMED["A100"], shared_per_block=32768))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def assembled(schedule, gpu):
     [("float32", (1.21, 1.26, 1.86, 3.09)), ("float16", (0.96, 1.04, 1.61, 2.72))],
 )
 def test_the_table_fits_an_a100_with_a_main_loop_no_longer_than_tritons(dtype, triton):
-    schedules = pipelined.schedules(problem(4096, dtype), NAMED["A100"])
+    schedules = offers("pipelined", problem(4096, dtype), NAMED["A100"])
     for schedule, blocks, limit in zip(schedules, (1, 1, 2, 3), triton, strict=True):
         code, resident = assembled(schedule, NAMED["A100"])
         assert resident == blocks
@@ -118,5 +119,5 @@ def test_the_table_fits_an_a100_with_a_main_loop_no_longer_than_tritons(dtype, t
 )
 def test_the_largest_tiling_of_each_other_kind_does_not_spill(gpu, dtype, mode, keywords):
     assembled(
-        pipelined.schedules(problem(4096, dtype, mode, **keywords), NAMED[gpu])[0], NAMED[gpu]
+        offers("pipelined", problem(4096, dtype, mode, **keywords), NAMED[gpu])[0], NAMED[gpu]
     )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from gemmsmith.cpu.kernels.matrix import Matrix
-from gemmsmith.cpu.kernels.packed.registers import pinned
+from gemmsmith.cpu.kernels.registers import pinned
 from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import DType, bool_, float32, int16, int32, uint8
 from gemmsmith.precision import Precision, holds
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import Index, Type, Value, Variable, constant, fma, loop, native
 from gemmsmith.tracer import target as traced_target
 
@@ -33,8 +33,7 @@ class Arithmetic:
 
     @classmethod
     @lru_cache(maxsize=256)
-    def of(cls, precision: Precision, target: Target) -> Arithmetic:
-        acc = precision.acc.register
+    def of(cls, acc: DType, target: Target) -> Arithmetic:
         held = uint8 if acc is bool_ else acc
         widest = float32 if acc.is_float and acc.itemsize < 4 else held.real
         return cls(held, held, target.vector_bytes // widest.itemsize, is_logical=acc is bool_)
@@ -43,7 +42,7 @@ class Arithmetic:
     @lru_cache(maxsize=256)
     def along_k(cls, precision: Precision, target: Target) -> Arithmetic:
         """For vectors that run along K, whose lanes may be added in any grouping."""
-        plain = cls.of(precision, target)
+        plain = cls.of(precision.acc.register, target)
         narrow = all(holds(int16, x.register) for x in (precision.lhs, precision.rhs))
         if plain.total.is_integer and plain.total.bits == 32 and narrow and target.is_x86:
             return cls(int16, plain.total, plain.lanes, pairwise=_PAIRWISE[target.name])

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from gemmsmith.cpu.target import Target
-from gemmsmith.problem import Layout, Problem
+from gemmsmith.problem import Layout, Problem, Result
 
 CYCLE = 0.3e-9
 MEMORY_BYTES_PER_CYCLE = 8
 """What one core streams from beyond its own caches."""
 
 
-def has_contiguous_rows(layout: Layout) -> bool:
-    return layout.column_stride == layout.dtype.itemsize
-
-
 def vector_cycles(layout: Layout, lanes: int) -> float:
     """The cost of moving `lanes` elements of a row to or from a register."""
-    return 1 if has_contiguous_rows(layout) or not layout.column_stride else 1.2 * lanes
+    return 1 if layout.has_contiguous_rows or not layout.column_stride else 1.2 * lanes
 
 
 def conversion_cycles(layout: Layout) -> float:
@@ -26,7 +22,7 @@ def conversion_cycles(layout: Layout) -> float:
     return 0.7 if layout.dtype.kind in ("bool", "complex") else 0
 
 
-def writing_cycles(problem: Problem, lanes: int) -> float:
+def writing_cycles(problem: Result, lanes: int) -> float:
     """The cost of finishing one vector of sums."""
     moves = sum(vector_cycles(x, lanes) for x in (problem.out, *problem.inputs))
     return moves + len(problem.epilogue.steps)

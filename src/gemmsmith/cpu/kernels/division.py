@@ -33,10 +33,6 @@ def share(task: Value, tasks: Index, units: Index) -> tuple[Value, Value]:
     return first(task), first(task + 1)
 
 
-def round_up(x: int, step: int) -> int:
-    return ceil_div(x, step) * step
-
-
 def padded(size: int) -> int:
     """An odd number of cache lines, so that rows this far apart fall in different sets."""
     return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE

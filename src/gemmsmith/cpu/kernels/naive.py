@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gemmsmith.cpu.family import SUM_BLOCK, Launch
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import Task
+from gemmsmith.cpu.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem
-from gemmsmith.tracer import Index, Variable, ceil_div, constant, fma, loop, minimum, select
+from gemmsmith.schedule import Family, Schedule
+from gemmsmith.tiles import ordered_sum
+from gemmsmith.tracer import Index, ceil_div, loop, minimum
 
 PRODUCTS_PER_TASK = 1 << 15
 
@@ -20,31 +22,21 @@ class Sizes(NamedTuple):
 
 
 def naive(config: None, sizes: Sizes, batch: Product, task: Task) -> None:
-    acc = batch.precision.acc.register
-    first = task.index * sizes.per_task
+    acc, first = batch.accumulator, task.index * sizes.per_task
     with loop(first, minimum(first + sizes.per_task, sizes.outputs)) as output:
         row, j = output // batch.n, output % batch.n
         product, i = batch.item(row // batch.m), row % batch.m
         a, b = product.a.to(acc), product.b.to(acc)
-
-        total = Variable(constant(0, acc))
-        with loop(0, product.k, SUM_BLOCK) as block:
-            partial = Variable(constant(0, acc))
-            with loop(block, minimum(block + SUM_BLOCK, product.k)) as k:
-                partial.value = fma(a[i, k], b[k, j], partial.value)
-            # Adding the first block to zero would lose the sign of a zero.
-            total.value = select(block == 0, partial.value, total.value + partial.value)
-        product.out.write(i, j, total.value)
+        total = ordered_sum(lambda k: (a[i, k], b[k, j]), product.k, acc, keeps_negative_zero=True)
+        product.out.write(i, j, total)
 
 
-def plan(problem: Problem, target: Target, threads: int) -> Launch:
+def schedules(problem: Problem, target: Target) -> list[Schedule]:
     outputs = problem.batch_count * problem.m * problem.n
     per_task = ceil_div(PRODUCTS_PER_TASK, problem.k + 8)
-    return Launch(
-        problem,
-        naive,
-        config=None,
-        sizes=Sizes(outputs, per_task),
-        tasks=ceil_div(outputs, per_task),
-        seconds=outputs * (problem.k + 8) * 1e-9,
-    )
+    tasks = Tasks(Sizes(outputs, per_task), ceil_div(outputs, per_task))
+    seconds = outputs * (problem.k + 8) * 1e-9
+    return [Launch(problem, naive, None, seconds, lambda threads: tasks).scheduled()]
+
+
+FAMILY = Family("naive", schedules)

@@ -1,24 +1,23 @@
 """A problem as a kernel's arguments: what is compiled in, and how the rest reaches it.
 
-A kernel gets a *frame* of 64-bit words for each call: the address of a table, that of the shared
-workspace, those of the arrays, and the epilogue's scalars. The *table* holds what a plan fixes:
-sizes and strides. Both the writing and the reading of each are here.
+Sizes, strides and places go through the launch's table. Both the writing and the reading are here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
 from gemmsmith import dtypes
-from gemmsmith.cpu.kernels.matrix import Form, Matrix
-from gemmsmith.cpu.kernels.output import Output
 from gemmsmith.dtypes import DType
 from gemmsmith.epilogue import Epilogue
-from gemmsmith.precision import Precision
-from gemmsmith.problem import Layout, Problem
+from gemmsmith.problem import Problem, Result
+from gemmsmith.tiles import Form, Matrix, Output
 from gemmsmith.tracer import Complex, Index, Pointer, Value
+
+FIRST_SCALAR = 2
+"""The word of the frame at which the epilogue's scalars start."""
 
 
 @dataclass(frozen=True)
@@ -26,36 +25,49 @@ class Signature:
     """All that a kernel knows of its problem while it is traced."""
 
     forms: tuple[Form, ...]
-    """Of a, b, out and the epilogue's inputs."""
+    """Of the operands, out and the epilogue's inputs."""
+    conversions: tuple[tuple[DType, ...], ...]
+    """The types that each operand passes through."""
     batch_rank: int
-    precision: Precision
     epilogue: Epilogue
 
     @classmethod
-    def of(cls, problem: Problem) -> Signature:
-        forms = tuple(map(Form.of, _layouts(problem)))
-        return cls(forms, max(1, len(problem.batch)), problem.precision, problem.epilogue)
+    def of(cls, problem: Result) -> Signature:
+        conversions: tuple[tuple[DType, ...], ...] = ((),)
+        if isinstance(problem, Problem):
+            sides = problem.precision.lhs, problem.precision.rhs
+            conversions = tuple((side.stage, side.register) for side in sides)
+        forms = tuple(map(Form.anywhere, problem.layouts))
+        return cls(forms, conversions, max(1, len(problem.batch)), problem.epilogue)
 
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """A batch of products, traced. `a` and `b` load values of their register types."""
+    """A batch of products or sums, traced. Operands load values of their register types."""
 
-    a: Matrix
-    b: Matrix
+    operands: tuple[Matrix, ...]
     out: Output
     m: Value
     n: Value
     k: Value
-    precision: Precision
     batch: tuple[Value, ...]
     batch_strides: tuple[tuple[Index, ...], ...]
-    """For each batch axis, those of a, b, out and the epilogue's inputs."""
+    """For each batch axis, those of the operands, out and the epilogue's inputs."""
+
+    @property
+    def a(self) -> Matrix:
+        return self.operands[0]
+
+    @property
+    def b(self) -> Matrix:
+        return self.operands[1]
+
+    @property
+    def accumulator(self) -> DType:
+        return self.out.epilogue.accumulator
 
     def item(self, index: Value) -> Product:
         """One product of the batch, counting in C order."""
-        if not self.batch:
-            return self
         product = self
         for axis in range(len(self.batch) - 1, 0, -1):
             product = product.moved(axis, index % self.batch[axis])
@@ -64,47 +76,43 @@ class Product:
 
     def moved(self, axis: int, steps: Index) -> Product:
         """The product that many steps along a batch axis."""
-        matrices = self.a, self.b, self.out.matrix, *self.out.inputs
-        a, b, out, *inputs = (
-            replace(x, pointer=x.pointer.shifted(steps * stride))
-            for x, stride in zip(matrices, self.batch_strides[axis], strict=True)
+        strides = iter(self.batch_strides[axis])
+        operands, (out,), inputs = (
+            tuple(x.shifted(steps * next(strides)) for x in matrices)
+            for matrices in (self.operands, [self.out.matrix], self.out.inputs)
         )
-        return replace(self, a=a, b=b, out=replace(self.out, matrix=out, inputs=tuple(inputs)))
+        return replace(self, operands=operands, out=replace(self.out, matrix=out, inputs=inputs))
 
 
-def table_of(problem: Problem) -> list[int]:
-    """The words that `read_product` takes from the table."""
-    layouts = _layouts(problem)
+def table_of(problem: Result, places: Sequence[tuple[int, int]]) -> list[int]:
+    """The words that `read_product` takes. A place is a word of the frame, and bytes from that."""
+    layouts = problem.layouts
     table = [problem.m, problem.n, problem.k]
-    for layout in layouts:
-        table += layout.row_stride, layout.column_stride
+    for layout, place in zip(layouts, places, strict=True):
+        table += *place, layout.row_stride, layout.column_stride
     for axis, length in enumerate(problem.batch):
         table += length, *(layout.batch_strides[axis] for layout in layouts)
     return table if problem.batch else [*table, 1, *[0] * len(layouts)]
 
 
-def read_product(signature: Signature, frame: Iterator[Value], table: Iterator[Value]) -> Product:
-    """Take a product from the next words of a frame and of its table."""
+def read_product(signature: Signature, frame: Pointer, table: Iterator[Value]) -> Product:
+    """Take a product from a frame, and the next words of its table."""
     m, n, k = next(table), next(table), next(table)
-    a, b, out, *inputs = (_read_matrix(form, next(frame), table) for form in signature.forms)
+    matrices = [_read_matrix(form, frame, table) for form in signature.forms]
     batch, strides = [], []
     for _ in range(signature.batch_rank):
         batch.append(next(table))
         strides.append(tuple(next(table) for _ in signature.forms))
 
-    precision, epilogue = signature.precision, signature.epilogue
-    scalars = tuple(_read_scalar(dtype, frame) for dtype in epilogue.scalar_dtypes)
-    return Product(
-        a=a.to(precision.lhs.stage).to(precision.lhs.register),
-        b=b.to(precision.rhs.stage).to(precision.rhs.register),
-        out=Output(out, tuple(inputs), scalars, epilogue),
-        m=m,
-        n=n,
-        k=k,
-        precision=precision,
-        batch=tuple(batch),
-        batch_strides=tuple(strides),
-    )
+    operands = []
+    for conversions in signature.conversions:
+        operands.append(matrices.pop(0))
+        for dtype in conversions:
+            operands[-1] = operands[-1].to(dtype)
+    numbers = words(frame + FIRST_SCALAR)
+    scalars = tuple(_read_scalar(dtype, numbers) for dtype in signature.epilogue.scalar_dtypes)
+    out = Output(matrices[0], tuple(matrices[1:]), scalars, signature.epilogue)
+    return Product(tuple(operands), out, m, n, k, tuple(batch), tuple(strides))
 
 
 def words(pointer: Pointer) -> Iterator[Value]:
@@ -124,17 +132,7 @@ def _read_scalar(dtype: DType, frame: Iterator[Value]) -> Value:
     return (word.view(dtypes.float64) if dtype.is_float else word).to(dtype)
 
 
-def _read_matrix(form: Form, address: Value, table: Iterator[Value]) -> Matrix:
-    row_stride, column_stride = next(table), next(table)
-    return Matrix(
-        Pointer.at(address, form.dtype),
-        row_stride if form.row_stride is None else form.row_stride,
-        column_stride if form.column_stride is None else form.column_stride,
-        swapped=form.swapped,
-        conjugated=form.conjugated,
-        negated=form.negated,
-    )
-
-
-def _layouts(problem: Problem) -> tuple[Layout, ...]:
-    return problem.a, problem.b, problem.out, *problem.inputs
+def _read_matrix(form: Form, frame: Pointer, table: Iterator[Value]) -> Matrix:
+    pointer = Pointer.at(frame[next(table)] + next(table), form.dtype)
+    strides = {"row": next(table), "column": next(table)}
+    return Matrix.of_form(form, pointer, strides.__getitem__)

@@ -7,8 +7,7 @@ from dataclasses import fields
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec
 
-from gemmsmith.cpu.kernels.matrix import Matrix
-from gemmsmith.cpu.kernels.output import Output
+from gemmsmith.tiles import Matrix, Output
 from gemmsmith.tracer import Complex, subroutine
 
 P = ParamSpec("P")
@@ -39,7 +38,7 @@ def routine(body: Callable[P, None]) -> Callable[P, None]:
 
 def _flatten(x: Any) -> Iterator[Any]:
     if isinstance(x, Matrix | Output):
-        parts = tuple(getattr(x, field.name) for field in fields(x))
+        parts = tuple(getattr(x, field.name) for field in fields(x) if field.init)
     elif isinstance(x, Complex):
         parts = x.real, x.imag
     elif isinstance(x, tuple):

@@ -9,21 +9,24 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gemmsmith.cpu.family import Launch, ways_round
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
 from gemmsmith.cpu.kernels.division import share, task_count
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.product import Product
+from gemmsmith.cpu.kernels.skinny.planning import best_way
 from gemmsmith.cpu.kernels.task import Task
+from gemmsmith.cpu.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Layout, Problem, Unsupported
+from gemmsmith.schedule import Family, Schedule
+from gemmsmith.schedule.rewrites import Transpose
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import Index, Variable, ceil_div, loop, loop_while, minimum
 
 LARGEST = 16
 """The longest side that is compiled in."""
-WORTH_COMPILING = 0.5e-6
-"""Added to the estimate, so that one tiny product uses a kernel that serves all sizes."""
+BRIEF_SECONDS = 0.75e-6
+"""What `skinny` does in less time than this is not worth a compilation of its own."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def _multiply(config: Config, product: Product, first: Index, count: Index) -> N
             for i in range(height):
                 totals[i] = arithmetic.multiply_add(a[row + i, k].splat(n), b_row, totals[i])
         for i, total in enumerate(totals):
-            product.out.write(row + i, 0, total.to(product.precision.acc.register))
+            product.out.write(row + i, 0, total.to(product.accumulator))
 
     whole = count - count % config.height
     with loop(first, first + whole, config.height) as row:
@@ -98,33 +101,47 @@ def _with_known_strides(product: Product, config: Config) -> Product:
         )
 
     a, b, out = map(known, (product.a, product.b, product.out.matrix), config.strides)
-    return replace(product, a=a, b=b, out=replace(product.out, matrix=out))
+    return replace(product, operands=(a, b), out=replace(product.out, matrix=out))
 
 
-def plan(problem: Problem, target: Target, threads: int) -> Launch:
+def schedules(problem: Problem, target: Target) -> list[Schedule]:
+    if problem.n > LARGEST:
+        raise Unsupported("a reproducible complex product cannot be computed as its transpose")
+    config = _configure(problem, target)
+    seconds = costs.seconds(problem, target, _cycles(problem, config))
+
+    def divide(threads: int) -> Tasks:
+        units = problem.batch_count * (1 if config.m else problem.m)
+        sizes = Sizes(tasks := task_count(units, seconds, threads), units)
+        details = {
+            "compiled for": f"{config.m or 'any'} x {config.n} x {config.k}",
+            "tile": f"{config.height} x {config.n}",
+        }
+        return Tasks(sizes, tasks, details=details)
+
+    return [Launch(problem, small, config, seconds, divide).scheduled()]
+
+
+def _accept(problem: Problem, target: Target) -> Problem:
     if problem.k > LARGEST or min(problem.m, problem.n) > LARGEST:
         raise Unsupported(f"neither operand is within {LARGEST} x {LARGEST}")
-    ways = [way for way in ways_round(problem) if way.n <= LARGEST]
-    if not ways:
-        raise Unsupported("a reproducible complex product cannot be computed as its transpose")
-    launches = (_plan(way, target, threads, transposed=way is not problem) for way in ways)
-    return min(launches, key=lambda launch: launch.seconds)
+    return problem
 
 
-def _plan(problem: Problem, target: Target, threads: int, transposed: bool) -> Launch:
-    config = _configure(problem, target)
-    seconds = costs.seconds(problem, target, _cycles(problem, config)) + WORTH_COMPILING
-    units = problem.batch_count * (1 if config.m else problem.m)
-    sizes = Sizes(tasks := task_count(units, seconds, threads), units)
-    details = {
-        "compiled for": f"{config.m or 'any'} x {config.n} x {config.k}",
-        "tile": f"{config.height} x {config.n}",
-    }
-    return Launch(problem, small, config, sizes, tasks, seconds, transposed, details=details)
+def _ways(problem: Problem, target: Target) -> list[bool]:
+    return [way for way, n in ((False, problem.n), (True, problem.m)) if n <= LARGEST]
+
+
+def _objection(problem: Problem, target: Target) -> str | None:
+    is_brief = problem.batch_count * best_way(problem, target).cycles * costs.CYCLE < BRIEF_SECONDS
+    return "so little work is not worth a kernel for its own sizes" if is_brief else None
+
+
+FAMILY = Family("small", schedules, (Transpose(_ways),), _accept, _objection)
 
 
 def _configure(problem: Problem, target: Target) -> Config:
-    arithmetic = Arithmetic.of(problem.precision, target)
+    arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
     m, n, k, b = problem.m if problem.m <= LARGEST else None, problem.n, problem.k, problem.b
     vectors = ceil_div(n, arithmetic.lanes)
     # Each row of a tile is another copy of the epilogue to compile.
@@ -132,7 +149,7 @@ def _configure(problem: Problem, target: Target) -> Config:
     tallest = max(1, min(4, affordable, 12 // (vectors * arithmetic.registers**2)))
     height = ceil_div(m, ceil_div(m, tallest)) if m else tallest
 
-    is_as_held = b.is_plain and b.dtype is arithmetic.operand and costs.has_contiguous_rows(b)
+    is_as_held = b.is_plain and b.dtype is arithmetic.operand and b.has_contiguous_rows
     loads_whole = is_as_held and n % arithmetic.lanes == 0
     reloads_b = loads_whole and m is not None and k * vectors > target.registers
     strides = (

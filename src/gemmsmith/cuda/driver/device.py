@@ -11,7 +11,7 @@ from typing import Any, Literal
 from gemmsmith.cuda.driver.calls import CudaError, check, cu, initialise
 from gemmsmith.cuda.gpus import KIB, OLDEST_ARCH, Gpu
 from gemmsmith.cuda.ptx import Program
-from gemmsmith.cuda.schedule import Kernel
+from gemmsmith.gpu.launch import Kernel
 
 SHARED_WITHOUT_OPT_IN = 48 * KIB
 LEGACY_STREAM = (0, 1)
@@ -69,10 +69,6 @@ class Device:
     @property
     def name(self) -> str:
         return f"cuda:{self.ordinal}"
-
-    @property
-    def disabled(self) -> set[Kernel]:
-        return {kernel for kernel, verdict in self.verdicts.copy().items() if verdict == "failed"}
 
     @contextmanager
     def current(self) -> Iterator[None]:

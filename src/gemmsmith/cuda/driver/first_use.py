@@ -11,15 +11,16 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gemmsmith.cuda.choice import candidates, full_name
 from gemmsmith.cuda.driver.device import Device, Verdict, outside_capture
 from gemmsmith.cuda.driver.trials import Trial
-from gemmsmith.cuda.extents import Extent, extents, with_extents
 from gemmsmith.cuda.gpus import MIB
-from gemmsmith.cuda.kernels import naive
-from gemmsmith.cuda.schedule import Kernel, Schedule
+from gemmsmith.gpu.extents import Extent, extents, with_extents
+from gemmsmith.gpu.kernels import naive
+from gemmsmith.gpu.launch import Kernel
 from gemmsmith.problem import MAX_ALIGNMENT, Layout, Problem
 from gemmsmith.quant import Encoding
+from gemmsmith.schedule import Backend, Schedule
+from gemmsmith.schedule.choice import candidates
 
 PERIOD = 256
 """Kernels specialise on a large size only through its remainder by a tile's."""
@@ -28,13 +29,13 @@ SIDES = (PERIOD, 2**11, 2**15, 2**17)
 LARGEST_TRIAL = 128 * MIB
 
 
-def check(device: Device, problem: Problem, schedule: Schedule) -> Verdict:
+def check(device: Device, backend: Backend, problem: Problem, schedule: Schedule) -> Verdict:
     """Try the schedule's unchecked kernels. Any that no small problem runs stay unchecked."""
     unchecked = {kernel for kernel in _kernels(schedule) if kernel not in device.verdicts}
     # With K = 0 a kernel never enters its main loop, and `naive` has nothing to be compared with.
-    if unchecked and problem.k and schedule.family != naive.NAME:
+    if unchecked and problem.k and schedule.family != naive.FAMILY.name:
         with outside_capture():
-            _check(device, problem, unchecked)
+            _check(device, backend, problem, unchecked)
     return verdict(device, schedule)
 
 
@@ -44,18 +45,18 @@ def verdict(device: Device, schedule: Schedule) -> Verdict:
     return min(verdicts, key=("failed", "unchecked", "passed").index)
 
 
-def _check(device: Device, problem: Problem, unchecked: set[Kernel]) -> None:
+def _check(device: Device, backend: Backend, problem: Problem, unchecked: set[Kernel]) -> None:
     for small in _smaller(problem):
         # A kernel that is known to be wrong would get the others of its schedule blamed.
-        schedules = [s for s in candidates(small, device.gpu)[0] if verdict(device, s) != "failed"]
+        schedules = [s for s in candidates(small, backend) if backend.trusts(s)]
         schedule = max(schedules, key=lambda other: len(_kernels(other) & unchecked))
         if not (checked := _kernels(schedule) & unchecked):
             continue
-        is_right = Trial(device, small).is_right(schedule)
+        is_right = Trial(device, backend, small).is_right(schedule)
         device.verdicts |= dict.fromkeys(checked, "passed" if is_right else "failed")
         if not is_right:
             warnings.warn(
-                f"gemmsmith's {full_name(schedule)} kernel gave a wrong result on "
+                f"gemmsmith's {schedule.name} kernel gave a wrong result on "
                 f"{device.gpu.name} and is disabled; please report this, with the output of "
                 f"`gemmsmith check --device {device.name}`",
                 RuntimeWarning,
@@ -74,7 +75,7 @@ def _smaller(problem: Problem) -> Iterator[Problem]:
     """Problems of the same types, layouts and remainders, from the smallest up."""
     batch = tuple(min(size, 2) for size in problem.batch)
     options = [_shorter(problem.m), _shorter(problem.n), _shorter(problem.k)]
-    if problem.a.encoding or problem.b.encoding:
+    if problem.encoding:
         options[2] = {problem.k}  # a whole number of the format's blocks
     for m, n, k in sorted(itertools.product(*options), key=math.prod):
         a, b = _with_rows(problem.a, m), _with_rows(problem.b, n)

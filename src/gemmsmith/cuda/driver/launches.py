@@ -14,8 +14,12 @@ from gemmsmith.cuda import tensor_maps
 from gemmsmith.cuda.driver.calls import OLDEST_DRIVER, CudaError, check, cu, failure
 from gemmsmith.cuda.driver.device import Device, is_capturing, outside_capture
 from gemmsmith.cuda.gpus import MIB
-from gemmsmith.cuda.ptx import compile_kernel
-from gemmsmith.cuda.schedule import Address, Launch, Scalar, Schedule, TensorMap
+from gemmsmith.cuda.ptx import Program, compile_kernel
+from gemmsmith.cuda.tensor_maps import TensorMap
+from gemmsmith.gpu.arguments import Scalar
+from gemmsmith.gpu.launch import Kernel
+from gemmsmith.problem import Place
+from gemmsmith.schedule import Schedule, Workspace
 
 PER_THREAD_STREAM = 2
 KEPT_WORKSPACE = 32 * MIB
@@ -27,9 +31,13 @@ class Launcher:
     """A schedule, loaded on a device. Any number of threads may call it."""
 
     def __init__(self, device: Device, schedule: Schedule) -> None:
-        self.device, self.workspace_bytes = device, schedule.workspace_bytes
+        workspace = Workspace(schedule.stages)
+        self.device, self.workspace_bytes = device, workspace.nbytes
         with device.current():
-            self.launches = [PackedLaunch(device, launch) for launch in schedule.launches]
+            self.launches = [
+                PackedLaunch(device, x.kernel, x.blocks, x.arguments(), workspace)
+                for x in schedule.launches
+            ]
         self._lock = threading.Lock()
         self._patched: tuple[Sequence[int], int] | None = None
         """The addresses and the stream that the launches hold."""
@@ -110,10 +118,17 @@ class KeptWorkspace:
 class PackedLaunch:
     """One launch, with a cell of memory for each parameter. A call rewrites those that change."""
 
-    def __init__(self, device: Device, launch: Launch) -> None:
-        program = compile_kernel(launch.kernel)
+    def __init__(
+        self,
+        device: Device,
+        kernel: Kernel,
+        blocks: int,
+        arguments: dict[str, Any],
+        workspace: Workspace,
+    ) -> None:
+        program = compile_kernel(kernel)
         function, self.entry = device.load(program), program.entry
-        self.config, self.stream = _configuration(launch, program.shared_bytes), 0
+        self.config, self.stream = _configuration(kernel, blocks, program), 0
         self.pointers = (ctypes.c_void_p * len(program.parameters))()
         pointers = ctypes.addressof(self.pointers)
         self.enqueue = partial(cu.cuLaunchKernelEx, self.config, function, pointers, 0)
@@ -123,12 +138,12 @@ class PackedLaunch:
         self.constants: list[np.ndarray] = []
 
         for index, (name, dtype) in enumerate(program.parameters):
-            argument = launch.arguments[name]
+            argument = arguments[name]
             if isinstance(argument, TensorMap):
-                self.tensors.append((index, TensorMapCache(argument)))
-            elif isinstance(argument, Address):
+                self.tensors.append((index, TensorMapCache(argument, workspace)))
+            elif isinstance(argument, Place):
                 word = ctypes.c_uint64()
-                self.addresses.append((word, *argument))
+                self.addresses.append((word, *workspace.locate(argument)))
                 self.pointers[index] = ctypes.addressof(word)
             elif isinstance(argument, Scalar) and dtype:
                 number = np.ctypeslib.as_ctypes_type(dtype.numpy)()
@@ -152,8 +167,8 @@ class PackedLaunch:
 class TensorMapCache(dict[int, int]):
     """From an array's address to that of its encoded descriptor, which a launch copies."""
 
-    def __init__(self, tensor: TensorMap) -> None:
-        self.array, self.offset = tensor.address
+    def __init__(self, tensor: TensorMap, workspace: Workspace) -> None:
+        self.array, self.offset = workspace.locate(tensor.place)
         rank = len(tensor.shape)
         self.kind = (tensor_maps.data_type(tensor), rank)
         self.geometry = (
@@ -187,23 +202,23 @@ def _encoder() -> Any:
     return signature(int(address))
 
 
-def _configuration(launch: Launch, shared_bytes: int) -> Any:
+def _configuration(kernel: Kernel, blocks: int, program: Program) -> Any:
     attributes, names = [], cu.CUlaunchAttributeID
-    if launch.kernel.cluster > 1:
+    if kernel.cluster > 1:
         cluster = cu.CUlaunchAttribute()
         cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = cluster.value.clusterDim
-        size.x, size.y, size.z = launch.kernel.cluster, 1, 1
+        size.x, size.y, size.z = kernel.cluster, 1, 1
         attributes.append(cluster)
-    if launch.overlaps:
+    if program.may_start_early:
         overlap = cu.CUlaunchAttribute()
         overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         attributes.append(overlap)
 
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
-    config.sharedMemBytes = shared_bytes
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes = program.shared_bytes
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from gemmsmith.cuda.driver.calls import check, cu
-from gemmsmith.cuda.driver.device import Device, open_device, outside_capture
-from gemmsmith.problem import MAX_ALIGNMENT
+from gemmsmith.cuda.driver.device import Device, outside_capture
 
 
 class Buffer:
@@ -59,49 +53,3 @@ def _release(device: Device, address: int, stream: int) -> None:
         with outside_capture():
             cu.cuMemFreeAsync(address, stream)
         cu.cuCtxPopCurrent()
-
-
-@dataclass(frozen=True, eq=False)
-class DeviceArray:
-    """The least that `matmul` takes as an array on a GPU, in the default stream.
-
-    With it, checks and benchmarks need no array library that knows CUDA.
-    """
-
-    buffer: Buffer
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    @property
-    def address(self) -> int:
-        return self.buffer.address + self.offset
-
-    @property
-    def device(self) -> str:
-        return self.buffer.device.name
-
-    @staticmethod
-    def empty(shape: Sequence[int], dtype: Any, device: str = "cuda") -> DeviceArray:
-        size = np.dtype(dtype).itemsize
-        strides = tuple(size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        buffer = Buffer(open_device(device), size * math.prod(shape))
-        return DeviceArray(buffer, 0, tuple(shape), strides, np.dtype(dtype))
-
-    @staticmethod
-    def upload(array: np.ndarray, device: str = "cuda") -> DeviceArray:
-        """A copy with the same strides and alignment."""
-        low, high = byte_bounds(array)
-        start = low % MAX_ALIGNMENT
-        offset = start + array.ctypes.data - low
-        span = np.empty(start + high - low, np.uint8)
-        if array.size:
-            np.ndarray(array.shape, array.dtype, span.data, offset, array.strides)[...] = array
-        buffer = Buffer(open_device(device), span.nbytes)
-        buffer.write(span)
-        return DeviceArray(buffer, offset, array.shape, array.strides, array.dtype)
-
-    def to_host(self) -> np.ndarray:
-        span = self.buffer.read(np.empty(self.buffer.nbytes, np.uint8))
-        return np.ndarray(self.shape, self.dtype, span.data, self.offset, self.strides)

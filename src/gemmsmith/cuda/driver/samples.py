@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gemmsmith.cuda.extents import Extent
+from gemmsmith.gpu.extents import Extent
 from gemmsmith.quant import PANEL, Encoding, Format
 from gemmsmith.quant.formats import NF4_LEVELS, Field
 from gemmsmith.tracer import ceil_div

@@ -12,9 +12,11 @@ from gemmsmith.cuda.driver.calls import check, cu
 from gemmsmith.cuda.driver.device import Device
 from gemmsmith.cuda.driver.launches import PackedLaunch
 from gemmsmith.cuda.driver.memory import Buffer
-from gemmsmith.cuda.parts.threads import block_id, thread_id
-from gemmsmith.cuda.schedule import Address, Kernel, Launch
 from gemmsmith.dtypes import int32
+from gemmsmith.gpu.launch import Kernel
+from gemmsmith.gpu.threads import block_id, thread_id
+from gemmsmith.problem import Place
+from gemmsmith.schedule import Workspace
 from gemmsmith.tracer import fold_lanes, pointer_parameter, when
 
 FLUSH_FACTOR = 4
@@ -52,7 +54,7 @@ def time_launches(
             return made
 
         spans = [(event(), event()) for _ in range(repeats)]
-        flush = PackedLaunch(device, Launch(kernel, blocks, {"zeros": Address(0)}))
+        flush = PackedLaunch(device, kernel, blocks, {"zeros": Place(0)}, Workspace(()))
         flush.patch([zeros.address], (), stream)
         for _ in range(FILLS_PER_CALL * repeats):
             zeros.fill(0)

@@ -9,9 +9,9 @@ import numpy as np
 
 from gemmsmith.cuda.driver.device import Device, outside_capture
 from gemmsmith.cuda.driver.memory import Buffer
-from gemmsmith.cuda.extents import Extent
 from gemmsmith.cuda.gpus import MIB
-from gemmsmith.cuda.schedule import OUT
+from gemmsmith.gpu.extents import Extent
+from gemmsmith.problem import OUT
 
 Run = Callable[[Sequence[int], Sequence[Any], int], None]
 
@@ -56,7 +56,7 @@ def run_on_host_arrays(
     with device.current(), outside_capture():
         mirrors = [Mirror(device, on_device(host)) for host in hosts]
         for index, (mirror, host, span) in enumerate(zip(mirrors, hosts, spans, strict=True)):
-            if index != OUT.array and host.span:
+            if index != OUT and host.span:
                 mirror.upload(host, span)
         run([mirror.address for mirror in mirrors], scalars, device.private_stream)
-        mirrors[OUT.array].download(hosts[OUT.array], spans[OUT.array])
+        mirrors[OUT].download(hosts[OUT], spans[OUT])

@@ -11,12 +11,11 @@ from gemmsmith.cuda.driver import samples
 from gemmsmith.cuda.driver.device import Device
 from gemmsmith.cuda.driver.launches import Launcher
 from gemmsmith.cuda.driver.transfers import Mirror
-from gemmsmith.cuda.extents import extents
-from gemmsmith.cuda.grouped import GroupedProblem
-from gemmsmith.cuda.kernels import naive
-from gemmsmith.cuda.schedule import OUT, A, B, Schedule
-from gemmsmith.problem import Problem
+from gemmsmith.gpu.extents import extents
+from gemmsmith.gpu.kernels import naive
+from gemmsmith.problem import OUT, Problem
 from gemmsmith.quant import Encoding
+from gemmsmith.schedule import Backend, Schedule, Solver
 
 UNWRITTEN = 0x7B
 
@@ -28,20 +27,19 @@ class Trial:
     safe, since one rounding may decide an overflow, or a step in an epilogue.
     """
 
-    def __init__(self, device: Device, problem: Problem) -> None:
-        self.device, self.problem = device, problem
+    def __init__(self, device: Device, backend: Backend, problem: Problem) -> None:
+        self.device, self.backend, self.problem = device, backend, problem
         self.mirrors = [Mirror(device, array) for array in extents(problem)]
-        self.out = self.mirrors[OUT.array]
+        self.out = self.mirrors[OUT]
         random = np.random.default_rng(0)
-        encoded = {A.array: problem.a.encoding, B.array: problem.b.encoding}
-        for index, mirror in enumerate(self.mirrors):
+        for layout, mirror in zip(problem.layouts, self.mirrors, strict=True):
             if mirror is self.out or not (array := mirror.array).span:
                 continue
-            if isinstance(encoding := encoded.get(index), Encoding):
+            if isinstance(encoding := layout.encoding, Encoding):
                 mirror.upload(array, samples.weights(array, encoding, random))
             else:
                 mirror.upload(array, samples.numbers(array, problem.k, random))
-        if isinstance(problem, GroupedProblem):
+        if problem.groups:
             sizes = self.mirrors[-1]
             share = np.full(sizes.array.shape, max(problem.m // problem.batch_count, 1))
             sizes.upload(sizes.array, samples.stored(sizes.array, share))
@@ -65,7 +63,8 @@ class Trial:
 
     @cached_property
     def _expected(self) -> np.ndarray:
-        return self._result(naive.schedules(self.problem, self.device.gpu)[0])
+        solver = Solver(self.backend, naive.FAMILY, naive.FAMILY.rewrites)
+        return self._result(solver.best(self.problem))
 
     def _result(self, schedule: Schedule) -> np.ndarray:
         self.out.buffer.fill(UNWRITTEN)

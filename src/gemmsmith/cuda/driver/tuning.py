@@ -6,12 +6,13 @@ import statistics
 from typing import NamedTuple
 
 from gemmsmith import cache
-from gemmsmith.cuda.choice import candidates, full_name
 from gemmsmith.cuda.driver.device import Device
 from gemmsmith.cuda.driver.timing import time_launches
 from gemmsmith.cuda.driver.trials import Trial
 from gemmsmith.cuda.gpus import Gpu
 from gemmsmith.problem import Problem
+from gemmsmith.schedule import Backend
+from gemmsmith.schedule.choice import candidates
 
 HOPELESS = 4
 """A schedule is not timed if its estimate is so many times the best."""
@@ -24,12 +25,12 @@ class Timing(NamedTuple):
     """The median, or None if its result was wrong."""
 
 
-def tune(problem: Problem, device: Device, repeats: int = 15) -> list[Timing]:
+def tune(problem: Problem, device: Device, backend: Backend, repeats: int) -> list[Timing]:
     """Check and time the candidates, and cache the winner, which comes first."""
-    schedules, _ = candidates(problem, device.gpu)
+    schedules = candidates(problem, backend)
     timings = []
     with device.current():
-        trial = Trial(device, problem)
+        trial = Trial(device, backend, problem)
         for schedule in schedules:
             if schedule.seconds > HOPELESS * schedules[0].seconds:
                 break
@@ -38,7 +39,7 @@ def tune(problem: Problem, device: Device, repeats: int = 15) -> list[Timing]:
                 launch = trial.launcher(schedule)
                 times = time_launches(launch, repeats, device, device.private_stream)
                 seconds = statistics.median(times)
-            timings.append(Timing(full_name(schedule), schedule.seconds, seconds))
+            timings.append(Timing(schedule.name, schedule.seconds, seconds))
     timings.sort(key=lambda timing: (timing.seconds is None, timing.seconds))
     if timings[0].seconds is not None:
         cache.store(_key(problem, device.gpu), timings[0].name.encode())
@@ -52,4 +53,6 @@ def winner(problem: Problem, gpu: Gpu) -> str | None:
 
 
 def _key(problem: Problem, gpu: Gpu) -> str:
-    return f"tuned {cache.source_digest('cuda')} {gpu.name} {gpu.sms} {problem!r}"
+    return (
+        f"tuned {cache.source_digest('cuda', 'gpu', 'schedule')} {gpu.name} {gpu.sms} {problem!r}"
+    )

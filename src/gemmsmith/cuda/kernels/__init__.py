@@ -1,1 +1,1 @@
-"""The GPU kernel families, one to a file."""
+"""The kernel families that need NVIDIA's tensor cores."""

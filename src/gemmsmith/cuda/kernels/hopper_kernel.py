@@ -7,10 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gemmsmith.cuda.gpus import REGISTERS_PER_SM
-from gemmsmith.cuda.parts.clusters import await_previous_kernel, cluster_rank
-from gemmsmith.cuda.parts.output import Output, OutputForm
-from gemmsmith.cuda.parts.threads import block_count, block_id
-from gemmsmith.cuda.parts.tile_order import Tile, grouped_order
+from gemmsmith.cuda.parts.clusters import cluster_rank
 from gemmsmith.cuda.parts.tma_output import WARP_ROWS, Boxes, DirectStore, StagedStore
 from gemmsmith.cuda.parts.tma_ring import Panel, TmaRing
 from gemmsmith.cuda.parts.wgmma import (
@@ -23,6 +20,9 @@ from gemmsmith.cuda.parts.wgmma import (
     uniform_warp_id,
 )
 from gemmsmith.dtypes import int32
+from gemmsmith.gpu.arguments import OutputForm
+from gemmsmith.gpu.threads import await_previous_kernel, block_count, block_id
+from gemmsmith.gpu.tile_order import Tile, grouped_order
 from gemmsmith.tracer import Value, ceil_div, loop, otherwise, parameter, when
 
 PRODUCER_REGISTERS = 40
@@ -82,10 +82,10 @@ def hopper_gemm(cfg: Config) -> None:
         sums = Accumulator(cfg.a, cfg.b, first_row, strips)
         with _own_tiles(cfg, m, n) as tile:
             sums.multiply(ring, steps=ceil_div(k, cfg.a.depth))
-            output = Output(cfg.output, m, n, tile.position)
+            output = cfg.output.declare(m, n, tile.position)
             for index, strip in enumerate(sums.strips):
                 row = tile.row + first_row + index * ROWS + warp % WARPS * WARP_ROWS
-                store.write(output, (row, tile.column), strip.value)
+                store.write(output, tile._replace(row=row), strip.value)
         store.finish()
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from gemmsmith.cuda.gpus import KIB, Gpu
 from gemmsmith.cuda.kernels.hopper_kernel import Config
 from gemmsmith.cuda.parts import tma
-from gemmsmith.cuda.parts.output import OutputForm
 from gemmsmith.cuda.parts.tma_output import Boxes
 from gemmsmith.cuda.parts.tma_ring import Panel
 from gemmsmith.cuda.parts.wgmma import ROWS, WARPS
 from gemmsmith.epilogue import Epilogue
 from gemmsmith.epilogue.operations import OPERATIONS
+from gemmsmith.gpu.arguments import OutputForm
 from gemmsmith.problem import Problem, Unsupported
 from gemmsmith.tracer import ceil_div
 

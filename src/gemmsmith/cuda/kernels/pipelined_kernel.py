@@ -5,19 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gemmsmith.cuda.kernels.pipelined_tilings import Tiling
-from gemmsmith.cuda.parts.clusters import await_previous_kernel
 from gemmsmith.cuda.parts.fragments import Packed, read_fragment
-from gemmsmith.cuda.parts.groups import block_work
 from gemmsmith.cuda.parts.layouts import ACCUMULATOR, FragmentLayout
-from gemmsmith.cuda.parts.matrices import Matrix
 from gemmsmith.cuda.parts.mma import Accumulator, Mma
-from gemmsmith.cuda.parts.output import Output, OutputForm
 from gemmsmith.cuda.parts.ring import Ring
 from gemmsmith.cuda.parts.staging import PAIRED_K, Staging
-from gemmsmith.cuda.parts.threads import shared_memory
 from gemmsmith.cuda.parts.tiles import BANK_ROW
 from gemmsmith.cuda.parts.warp_output import scratch_bytes, write_sums
 from gemmsmith.dtypes import DType, tf32, uint8
+from gemmsmith.gpu.arguments import OutputForm, declare_matrix
+from gemmsmith.gpu.groups import block_work
+from gemmsmith.gpu.threads import await_previous_kernel, shared_memory
 from gemmsmith.tracer import Value, loop
 
 
@@ -25,12 +23,12 @@ def pipelined(cfg: Config) -> None:
     await_previous_kernel()
     tile, (m, n, k) = block_work(cfg.tiling.block, cfg.output.batch_rank, cfg.group_sizes)
     whole_tile = (tile.row + cfg.tiling.block[0] <= m) & (tile.column + cfg.tiling.block[1] <= n)
-    a = Matrix.declare("a", cfg.lhs.form, tile.position)
-    b = Matrix.declare("b", cfg.rhs.form.transposed(), tile.position)
+    a = declare_matrix("a", cfg.lhs.form, tile.position)
+    b = declare_matrix("b", cfg.rhs.form.T, tile.position)
 
     memory = shared_memory(uint8, cfg.shared_bytes, align=BANK_ROW)
     lhs = cfg.lhs.loader(a, (tile.row, m), k, memory)
-    rhs = cfg.rhs.loader(b.transposed(), (tile.column, n), k, memory + cfg.lhs.nbytes)
+    rhs = cfg.rhs.loader(b.T, (tile.column, n), k, memory + cfg.lhs.nbytes)
     ring = Ring([lhs, rhs], cfg.tiling.stages, k)
     sums = Accumulator(cfg.mma, cfg.tiling.warp)
     slices = ring.depth // cfg.mma.depth
@@ -55,8 +53,9 @@ def pipelined(cfg: Config) -> None:
     ring.drain()
 
     row, column = cfg.tiling.warp_corner()
-    out = Output(cfg.output, m, n, tile.position)
-    write_sums(out, (tile.row + row, tile.column + column), cfg.sums_layout, sums.value, memory)
+    out = cfg.output.declare(m, n, tile.position)
+    corner = tile.row + row, tile.column + column
+    write_sums(out, cfg.output, corner, cfg.sums_layout, sums.value, memory)
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,17 @@ import math
 from dataclasses import dataclass
 
 from gemmsmith.cuda.gpus import Gpu
-from gemmsmith.cuda.grouped import size_type
-from gemmsmith.cuda.kernels import copy
 from gemmsmith.cuda.parts.loaders import Copying
-from gemmsmith.cuda.parts.matrices import Form
 from gemmsmith.cuda.parts.staging import Staging
 from gemmsmith.cuda.parts.tiles import CHUNK
-from gemmsmith.cuda.schedule import WORKSPACE, A, Address, B
 from gemmsmith.dtypes import DType, bfloat16, float16, float32, tf32
 from gemmsmith.precision import Levels
 from gemmsmith.problem import Layout, Problem
-from gemmsmith.quant import Encoding, Format
+from gemmsmith.quant import Format
+from gemmsmith.quant.orientation import format_of
+from gemmsmith.schedule.rewrites import Wanted
+from gemmsmith.schedule.rewrites.copy import Copies, is_copy
+from gemmsmith.tiles import Form
 
 NARROWEST_COPY = 4
 """The fewest bytes that `cp.async` moves."""
@@ -32,13 +32,11 @@ class Operand:
     levels: Levels
     rows: int
     k: int
-    address: Address
-    arch: int
+    gpu: Gpu
 
     @property
     def format(self) -> Format | None:
-        encoding = self.layout.encoding
-        return encoding.format if isinstance(encoding, Encoding) else None
+        return format_of(self.layout)
 
     @property
     def column_major(self) -> bool:
@@ -50,20 +48,24 @@ class Operand:
 
     @property
     def through_registers(self) -> bool:
-        return self.arch < 80 or self.layout.dtype is not self.stage or self.format is not None
+        return (
+            not self.gpu.has("cp.async")
+            or self.layout.dtype is not self.stage
+            or self.format is not None
+        )
 
     @property
     def line_bytes(self) -> int:
         """The length of a line in memory. A copy's lines are filled with zeros to whole chunks."""
         length = (self.rows if self.column_major else self.k) * self.layout.dtype.itemsize
-        return length + (-length % CHUNK if self.address.array == WORKSPACE else 0)
+        return length + (-length % CHUNK if is_copy(self.layout) else 0)
 
     @property
     def width(self) -> int:
         """The bytes that one access moves. Only `cp.async` can stop short at a line's end."""
         if self.format:
             return CHUNK
-        return math.gcd(Form.of(self.layout).align, self.line_bytes * self.through_registers)
+        return math.gcd(Form.aligned(self.layout).align, self.line_bytes * self.through_registers)
 
     @property
     def is_loadable(self) -> bool:
@@ -82,7 +84,7 @@ class Operand:
     def staging(self, shape: tuple[int, int], threads: int, *, wide: bool) -> Staging:
         run, ragged = self.width // self.layout.dtype.itemsize, self.line_bytes % self.width != 0
         return Staging(
-            form=Form.of(self.layout),
+            form=Form.aligned(self.layout),
             dtype=self.stage,
             shape=shape,
             column_major=self.column_major,
@@ -93,26 +95,15 @@ class Operand:
         )
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """A problem whose operands the kernel can load, and the copies that made it so."""
-
-    problem: Problem
-    operands: tuple[Operand, Operand]
-    copies: tuple[copy.Copied, ...]
-
-
-def preparations(problem: Problem, gpu: Gpu) -> dict[str, Prepared]:
-    """With the fewest copies and, if that differs, with every copy that speeds up the loads."""
-    lhs, rhs = _operands(problem, (A, B), gpu)
-    needed = [
-        x for x in (lhs, rhs) if not x.is_loadable or (x.column_major and _along_k(problem, x))
-    ]
-    helpful = [operand for operand in (lhs, rhs) if operand in needed or operand.loads_slowly]
-    found = {"": _prepared(problem, needed, gpu)}
-    if helpful != needed:
-        found["-copied"] = _prepared(problem, helpful, gpu)
-    return found
+def copies(problem: Problem, gpu: Gpu) -> list[Copies]:
+    """The fewest copies and, if that differs, every copy that speeds up the loads."""
+    needed, helpful = [], []
+    for operand in operands_of(problem, gpu):
+        wanted = Wanted(_along_k(problem, operand), operand.levels.stage)
+        is_needed = not operand.is_loadable or (operand.column_major and wanted.k_contiguous)
+        needed.append(wanted if is_needed else None)
+        helpful.append(wanted if is_needed or operand.loads_slowly else None)
+    return list(dict.fromkeys((a, b) for a, b in (needed, helpful)))
 
 
 def _along_k(problem: Problem, operand: Operand) -> bool:
@@ -122,39 +113,22 @@ def _along_k(problem: Problem, operand: Operand) -> bool:
         # `ldmatrix` cannot transpose 8-bit elements.
         or operand.stage.itemsize == 1
         # A group starts at any row, which would misalign the chunks of a column.
-        or (operand.address == A and size_type(problem) is not None)
+        or (operand.layout is problem.a and problem.groups is not None)
         # The narrow warps for quantised weights have too few rows to interleave.
-        or (operand.stage.itemsize == 4 and bool(problem.a.encoding or problem.b.encoding))
+        or (operand.stage.itemsize == 4 and bool(problem.encoding))
     )
 
 
-def _prepared(problem: Problem, copied: list[Operand], gpu: Gpu) -> Prepared:
-    addresses, copies, end = {A: A, B: B}, [], 0
-    for operand in copied:
-        made = copy.contiguous(
-            problem,
-            operand.address,
-            gpu,
-            k_contiguous=_along_k(problem, operand),
-            dtype=operand.levels.stage,
-            start=end,
-        )
-        problem, addresses[operand.address], end = made.problem, made.address, made.end
-        copies.append(made)
-    order = (addresses[A], addresses[B])
-    # The kernel stores along rows, so it computes a column-major result as its transpose.
-    if is_column_major(problem.out) and problem.n > 1 and not size_type(problem):
-        problem, order = problem.transposed(), order[::-1]
-    return Prepared(problem, _operands(problem, order, gpu), tuple(copies))
+def storing_along_rows(problem: Problem, gpu: Gpu) -> tuple[bool]:
+    """The kernel stores along rows, so it computes a column-major result as its transpose."""
+    return (is_column_major(problem.out) and problem.n > 1,)
 
 
-def _operands(
-    problem: Problem, addresses: tuple[Address, Address], gpu: Gpu
-) -> tuple[Operand, Operand]:
+def operands_of(problem: Problem, gpu: Gpu) -> tuple[Operand, Operand]:
     lhs, rhs, k = problem.precision.lhs, problem.precision.rhs, problem.k
     return (
-        Operand(problem.a, lhs, problem.m, k, addresses[0], gpu.arch),
-        Operand(problem.b.transposed(), rhs, problem.n, k, addresses[1], gpu.arch),
+        Operand(problem.a, lhs, problem.m, k, gpu),
+        Operand(problem.b.transposed(), rhs, problem.n, k, gpu),
     )
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from gemmsmith.cuda.extents import memory_seconds
-from gemmsmith.cuda.gpus import LAUNCH_SECONDS, Gpu
-from gemmsmith.cuda.grouped import size_type, tile_count
+from gemmsmith.cuda.gpus import Gpu
 from gemmsmith.cuda.parts.mma import Mma
 from gemmsmith.cuda.parts.staging import Staging
-from gemmsmith.cuda.parts.threads import WARP, warp_id
 from gemmsmith.cuda.parts.tiles import BANK_ROW
 from gemmsmith.dtypes import tf32
+from gemmsmith.gpu.extents import memory_seconds
+from gemmsmith.gpu.groups import tile_count
+from gemmsmith.gpu.threads import WARP, warp_id
 from gemmsmith.problem import Problem
 from gemmsmith.tracer import Value, ceil_div
 
@@ -88,13 +88,13 @@ def tilings(problem: Problem, gpu: Gpu, mma: Mma, *, converting: bool) -> list[T
     """The tilings to consider. Some may not fit the device's shared memory."""
     if mma.adds_outside:
         return list(ADDING_OUTSIDE)
-    if problem.a.encoding or problem.b.encoding:
+    if problem.encoding:
         return list(DECODING[1:4] if converting else DECODING)
     found = list(CONVERTING if converting else TILINGS)
     two_fit = gpu.resident_blocks(THREE_STAGES.threads, _ring_bytes(THREE_STAGES)) > 1
     if not converting and (two_fit or _ring_bytes(TILINGS[1]) > gpu.shared_per_block):
         found.insert(2, THREE_STAGES)
-    rows = problem.m // problem.batch_count if size_type(problem) else problem.m
+    rows = problem.m // problem.batch_count if problem.groups else problem.m
     return [*found, TINY] if min(rows, problem.n) <= 32 else found
 
 
@@ -114,7 +114,7 @@ def seconds(
     if decoded:
         step = math.hypot(step, _LATENCY * ceil_div(tiles, 2))
     computing = step * (ceil_div(problem.k, depth) + _START_AND_END)
-    return LAUNCH_SECONDS + math.hypot(computing, memory_seconds(problem, gpu))
+    return math.hypot(computing, memory_seconds(problem, gpu))
 
 
 def _rate(mma: Mma, gpu: Gpu) -> float:
@@ -122,7 +122,7 @@ def _rate(mma: Mma, gpu: Gpu) -> float:
     rate = _SUSTAINED * _RATES.get(gpu.arch, _OTHER_RATE) * 2 / mma.lhs.itemsize
     if mma.split:
         return rate / 3
-    if gpu.arch == 90 and mma.adds_outside:
+    if gpu.has("wgmma") and mma.adds_outside:
         # Its `mma.sync` has no float8, so the assembler widens the operands to float16.
         return rate / 2
     return 0.9 * rate if mma.lhs is tf32 else rate

@@ -1,15 +1,16 @@
-"""Hopper's clusters of blocks, and kernels that start before the previous one has ended."""
+"""Hopper's clusters of blocks."""
 
 from __future__ import annotations
 
-from gemmsmith.cuda.parts.threads import as_int32, special_register
-from gemmsmith.tracer import Index, Pointer, Value, native, target
+from gemmsmith.dtypes import int32
+from gemmsmith.gpu.threads import as_int32
+from gemmsmith.tracer import Index, Pointer, Type, Value, native
 from gemmsmith.tracer.ir import SHARED
 
 
 def cluster_rank() -> Value:
     """This block's number within its cluster."""
-    return special_register("cluster_ctarank")
+    return native("mov.u32 $out, %cluster_ctarank", result=Type(int32), pure=True)
 
 
 def cluster_barrier() -> None:
@@ -24,13 +25,3 @@ def in_block(pointer: Pointer, rank: Index) -> Pointer:
     template = "mapa.shared::cluster.u32 $out, $0, $1"
     address = native(template, pointer, as_int32(rank), result=SHARED, pure=True)
     return Pointer(address.op, pointer.dtype)
-
-
-def await_previous_kernel() -> None:
-    """Must precede any use of global memory in a launch that `overlaps`.
-
-    It also lets the next kernel set itself up while this one runs.
-    """
-    if target() >= 90:
-        native("griddepcontrol.wait")
-        native("griddepcontrol.launch_dependents")

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from gemmsmith.cuda.parts.threads import thread_id
 from gemmsmith.cuda.parts.tiles import CHUNK, SharedTile
 from gemmsmith.dtypes import DType
+from gemmsmith.gpu.threads import thread_id
 from gemmsmith.quant import PANEL, RUN, Panel, Run
 from gemmsmith.quant.decoding import OCTET
 from gemmsmith.tracer import Index, Pointer, Type, Value, Variable, native, vector

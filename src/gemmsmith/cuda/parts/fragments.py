@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gemmsmith.cuda.parts.layouts import FragmentLayout, Step, across, walk
-from gemmsmith.cuda.parts.threads import lane_id
 from gemmsmith.cuda.parts.tiles import CHUNK, SharedTile
 from gemmsmith.dtypes import uint32
+from gemmsmith.gpu.threads import lane_id
 from gemmsmith.tracer import (
     Index,
     Pointer,
@@ -66,7 +66,7 @@ def write_fragment(
         return write_fragment(tile.transposed(), layout.transposed(), fragment, corner[::-1])
     if fragment.lanes != layout.elements:
         raise TraceError(f"this layout has {layout.elements} elements, not {fragment.lanes}")
-    has_stmatrix = target() >= 90 and tile.dtype.itemsize == 2
+    has_stmatrix = target().has("stmatrix") and tile.dtype.itemsize == 2
     access = (has_stmatrix and _matrices(tile, layout)) or _vectors(tile, layout)
     for pointer, elements in _addresses(tile, layout, access, corner):
         values = fragment[elements].to(tile.dtype)
@@ -138,3 +138,7 @@ def _addresses(
             fixed[axis] = start
     for (row, column), elements in layout.groups(access.bits):
         yield tile.at(place[0], place[1], plus=(fixed[0] + row, fixed[1] + column)), elements
+
+
+def warp_barrier() -> None:
+    native("bar.warp.sync 0xffffffff")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from gemmsmith.cuda.parts.fragments import Packed
 from gemmsmith.cuda.parts.layouts import FragmentLayout, Step
-from gemmsmith.cuda.parts.matrices import Matrix
-from gemmsmith.cuda.parts.threads import from_lane, thread_id
 from gemmsmith.cuda.parts.tiles import BANK_ROW, CHUNK, SharedTile
+from gemmsmith.gpu.threads import from_lane, thread_id
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import (
     Cursor,
     Index,
@@ -62,17 +62,17 @@ class _Runs:
         first, stop = rows
         self._rows_left, self._depth = stop - first, tile.shape[1]
         k_stride = source.column_stride
-        corner = source.at(first, 0)
+        corner = source.address(first, 0)
         if tile.column_major:
-            source, tile = source.transposed(), tile.transposed()
+            source, tile = source.T, tile.transposed()
         self._target, stride = tile, source.row_stride
 
         width = BANK_ROW // tile.dtype.itemsize
         layout = FragmentLayout.along_rows(tile.shape, copying.threads, copying.run, width)
         self._steps = sorted(step for step, _ in layout.groups(layout.adjacent_bits(copying.run)))
         self._place = layout.place(thread_id())
-        source = Matrix(source.form, corner, source.row_stride, source.column_stride)
-        self._cursor, self._row = Cursor(source.at(*self._place), "source"), 0
+        source = replace(source, pointer=corner)
+        self._cursor, self._row = Cursor(source.address(*self._place), "source"), 0
         rows_apart = next((row for row, _ in self._steps if row), 0)
         self._pass_stride = _settled(stride * rows_apart)
         last_row = self._steps[-1][0]
@@ -152,7 +152,7 @@ class RegisterLoader(_Runs):
         k: Value,
     ) -> None:
         super().__init__(source, rows, tile, copying)
-        self._memory = source.form.dtype
+        self._memory = source.dtype
         self._held = {step: Packed(self._load(step, k), "held") for step in self._steps}
         self.advance()
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gemmsmith.cuda.parts.clusters import in_block
-from gemmsmith.cuda.parts.threads import shared_memory
 from gemmsmith.dtypes import bool_, uint64
+from gemmsmith.gpu.threads import shared_memory
 from gemmsmith.tracer import Index, Pointer, Type, Value, loop_while, native
 
 

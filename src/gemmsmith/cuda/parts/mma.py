@@ -10,29 +10,12 @@ from gemmsmith.cuda.parts.layouts import ACCUMULATOR, FragmentLayout, a_layout, 
 from gemmsmith.cuda.ptx.scalars import type_name
 from gemmsmith.dtypes import (
     DType,
-    bfloat16,
-    e4m3,
-    e5m2,
-    float16,
     float32,
-    int8,
     int32,
     tf32,
-    uint8,
     uint32,
 )
 from gemmsmith.tracer import Type, Value, Variable, constant, native, target, vector
-
-# For each operand type, the first architecture that multiplies it.
-OPERAND_TYPES = {
-    float16: 75,
-    bfloat16: 80,
-    tf32: 80,
-    int8: 80,
-    uint8: 80,
-    e4m3: 89,
-    e5m2: 89,
-}
 
 
 @dataclass(frozen=True)
@@ -97,7 +80,7 @@ class Mma:
 
     def _issue(self, a: Value, b: Value, sums: Value) -> Value:
         a, b = a.view(uint32), b.view(uint32)
-        if target() >= 80:
+        if target().has("mma.m16n8k16"):
             return self._instruction(self.depth, a, b, sums)
         sums = self._instruction(self.depth // 2, a[:2], b[0], sums)
         return self._instruction(self.depth // 2, a[2:], b[1], sums)
@@ -136,7 +119,7 @@ def _finite(x: Value) -> Value:
     Small terms have those only where the large term has too, and might cancel it into a NaN.
     """
     greatest, result = constant(2.0**127, float32), Type(float32)
-    if target() >= 89:
+    if target().has("min.xorsign"):
         return native("min.xorsign.abs.f32 $out, $0, $1", x, greatest, result=result, pure=True)
     x = native("min.f32 $out, $0, $1", x, greatest, result=result, pure=True)
     return native(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gemmsmith.cuda.parts.loaders import Loader
-from gemmsmith.cuda.parts.threads import barrier
 from gemmsmith.cuda.parts.tiles import SharedTile
+from gemmsmith.gpu.threads import barrier
 from gemmsmith.tracer import Value, Variable, ceil_div, loop, maximum, native, select, target
 
 
@@ -72,5 +72,5 @@ class Ring:
 
 
 def _asynchronous(operation: str) -> None:
-    if target() >= 80:
+    if target().has("cp.async"):
         native(f"cp.async.{operation}")

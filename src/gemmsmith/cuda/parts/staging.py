@@ -10,10 +10,10 @@ from functools import partial
 
 from gemmsmith.cuda.parts.decoding_loader import DecodingLoader
 from gemmsmith.cuda.parts.loaders import AsyncLoader, Copying, Loader, RegisterLoader
-from gemmsmith.cuda.parts.matrices import Form, Matrix
 from gemmsmith.cuda.parts.tiles import SharedTile, Swizzle
 from gemmsmith.dtypes import DType, int32
 from gemmsmith.quant import Format, Panel
+from gemmsmith.tiles import Form, Matrix
 from gemmsmith.tracer import Pointer, Value, parameter
 
 PAIRED_K = {1: 2, 2: 4, 4: 1}
@@ -76,7 +76,7 @@ class Staging:
         tile = SharedTile(origin.cast(self.dtype), self.shape, self.column_major, self.swizzle)
         if self.format:
             # With groups, a block's own K may be zero, but the rows in memory keep their length.
-            panel_at = partial(Panel.of, self.format, source.origin, parameter("k", int32))
+            panel_at = partial(Panel.of, self.format, source.pointer, parameter("k", int32))
             return DecodingLoader(panel_at, rows, tile, self.copying.threads, k)
         if self.through_registers:
             return RegisterLoader(source, rows, tile, self.copying, k)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmsmith.cuda.parts.mbarrier import Mbarrier
-from gemmsmith.cuda.parts.threads import as_int32
 from gemmsmith.cuda.ptx.emitter import TENSOR_MAP
-from gemmsmith.cuda.schedule import Address, TensorMap
+from gemmsmith.cuda.tensor_maps import TensorMap
 from gemmsmith.dtypes import DType, uint16, uint64
+from gemmsmith.gpu.threads import as_int32
 from gemmsmith.problem import Layout, Unsupported
 from gemmsmith.tracer import Index, Pointer, Type, Value, constant, native, vector
 from gemmsmith.tracer.functions import declare
@@ -47,13 +47,13 @@ def check_addressable(name: str, layout: Layout, shape: tuple[int, int]) -> None
 
 
 def tensor_map(
-    address: Address, layout: Layout, dtype: DType, shape: Sequence[int], box: tuple[int, int]
+    layout: Layout, dtype: DType, shape: Sequence[int], box: tuple[int, int]
 ) -> TensorMap:
     """The map of an addressable batch, whose `shape` ends with the rows and the columns."""
     *batch, rows, columns = shape
     axes = batch_axes(layout)
     return TensorMap(
-        address,
+        layout.place,
         dtype,
         shape=(columns, rows, *(batch[axis] for axis in axes)),
         strides=(layout.row_stride or 16, *(layout.batch_strides[axis] for axis in axes)),

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gemmsmith.cuda.parts.fragments import write_fragment
+from gemmsmith.cuda.parts.fragments import warp_barrier, write_fragment
 from gemmsmith.cuda.parts.layouts import ACCUMULATOR
-from gemmsmith.cuda.parts.output import Output
-from gemmsmith.cuda.parts.threads import lane_id, shared_memory, thread_id, warp_barrier
 from gemmsmith.cuda.parts.tiles import SharedTile, Swizzle
 from gemmsmith.cuda.parts.tma import BOX_ALIGNMENT, Tensor, await_stores_read, publish_to_tma
 from gemmsmith.dtypes import DType, uint8
-from gemmsmith.tracer import Index, Value, Variable, vector, when
+from gemmsmith.gpu.threads import lane_id, shared_memory, thread_id
+from gemmsmith.gpu.tile_order import Tile
+from gemmsmith.tiles import Output
+from gemmsmith.tracer import Value, Variable, vector, when
 
 WARP_ROWS = 16
 Pairs = Sequence[tuple[tuple[Value, Value], Value]]
@@ -40,7 +41,7 @@ class Boxes:
 class DirectStore:
     """Each lane stores its own pairs, into a result of any layout."""
 
-    def write(self, output: Output, corner: tuple[Index, Index], sums: Value) -> None:
+    def write(self, output: Output, corner: Tile, sums: Value) -> None:
         for (row, column), pair in _pairs(corner, sums):
             output.write(row, column, pair)
 
@@ -61,7 +62,7 @@ class StagedStore:
         with when(thread_id() == 0, name="prefetch"):
             self._tensor.prefetch()
 
-    def write(self, output: Output, corner: tuple[Index, Index], sums: Value) -> None:
+    def write(self, output: Output, corner: Tile, sums: Value) -> None:
         layout, width = ACCUMULATOR.tiled(*self._tile.shape), self._tile.shape[1]
         pairs, per_box = _pairs(corner, sums), layout.elements // 2
         parts = [pairs[first : first + per_box] for first in range(0, len(pairs), per_box)]
@@ -72,7 +73,7 @@ class StagedStore:
         used, upcoming = self._used.value, inputs_of(parts[0])
         for index, part in enumerate(parts):
             loaded = zip(part, upcoming, strict=True)
-            results = [output.finish(*place, pair, inputs) for (place, pair), inputs in loaded]
+            results = [output.finish(pair, inputs) for (_, pair), inputs in loaded]
             # No load can move up past the fence below, so the next box's start here.
             upcoming = inputs_of(parts[index + 1]) if index + 1 < len(parts) else []
             box = self._tile.shifted((used + index) % self._boxes * self._tile.nbytes)
@@ -82,7 +83,9 @@ class StagedStore:
             publish_to_tma()
             warp_barrier()
             with when(lane_id() == 0, name="store"):
-                place = self._tensor.corner(output.position, corner[0], corner[1] + index * width)
+                place = self._tensor.corner(
+                    corner.position, corner.row, corner.column + index * width
+                )
                 self._tensor.store(box.origin, place)
         self._used.value = (used + len(parts)) % self._boxes
 
@@ -91,10 +94,13 @@ class StagedStore:
         await_stores_read(pending=0)
 
 
-def _pairs(corner: tuple[Index, Index], sums: Value) -> Pairs:
+def _pairs(corner: Tile, sums: Value) -> Pairs:
     """Each two adjacent sums of this lane, and their place in the result."""
     row, column = ACCUMULATOR.place(lane_id())
     return [
-        ((corner[0] + row + 8 * (i // 2 % 2), corner[1] + column + 8 * (i // 4)), sums[i : i + 2])
+        (
+            (corner.row + row + 8 * (i // 2 % 2), corner.column + column + 8 * (i // 4)),
+            sums[i : i + 2],
+        )
         for i in range(0, sums.lanes, 2)
     ]

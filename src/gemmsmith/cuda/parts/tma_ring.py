@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from gemmsmith.cuda.parts.clusters import cluster_barrier, cluster_rank
 from gemmsmith.cuda.parts.mbarrier import Mbarrier
-from gemmsmith.cuda.parts.threads import barrier, lane_id, shared_memory, thread_id
-from gemmsmith.cuda.parts.tile_order import Tile
 from gemmsmith.cuda.parts.tma import BOX_ALIGNMENT, LINE, Tensor, box_width
 from gemmsmith.dtypes import DType, uint8
+from gemmsmith.gpu.threads import barrier, lane_id, shared_memory, thread_id
+from gemmsmith.gpu.tile_order import Tile
 from gemmsmith.tracer import Index, Pointer, Value, Variable, loop, select, when
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gemmsmith.cuda.parts.fragments import read_fragment, write_fragment
+from gemmsmith.cuda.parts.fragments import read_fragment, warp_barrier, write_fragment
 from gemmsmith.cuda.parts.layouts import FragmentLayout, walk
-from gemmsmith.cuda.parts.output import WIDEST_RUN, Output
-from gemmsmith.cuda.parts.threads import lane_id, warp_barrier, warp_id
 from gemmsmith.cuda.parts.tiles import BANK_ROW, CHUNK, SharedTile, Swizzle
 from gemmsmith.dtypes import DType, bool_
+from gemmsmith.gpu.arguments import WIDEST_RUN, OutputForm
+from gemmsmith.gpu.threads import lane_id, warp_id
+from gemmsmith.tiles import Output
 from gemmsmith.tracer import Pointer, Value, vector
 
 STRIP = 32
@@ -26,10 +27,15 @@ def scratch_bytes(layout: FragmentLayout, dtype: DType) -> int:
 
 
 def write_sums(
-    out: Output, corner: tuple[Value, Value], layout: FragmentLayout, sums: Value, scratch: Pointer
+    out: Output,
+    form: OutputForm,
+    corner: tuple[Value, Value],
+    layout: FragmentLayout,
+    sums: Value,
+    scratch: Pointer,
 ) -> None:
     """Apply the epilogue to a warp's sums, and store those that are in range."""
-    dtype, sums = out.form.out.dtype, sums.to(out.form.epilogue.accumulator)
+    dtype, sums = form.out.dtype, sums.to(out.epilogue.accumulator)
     size = scratch_bytes(layout, dtype)
     inner = tuple(step for step in layout.element_steps if step[0] < STRIP)
     strip = FragmentLayout(layout.lane_steps, inner)
@@ -38,7 +44,7 @@ def write_sums(
         held, results = strip, _finished(out, at, strip, sums[first : first + strip.elements])
         if size:
             origin = scratch.shifted(warp_id() * size).cast(dtype)
-            held, results = _regrouped(origin, strip, results, out.form.out.run(out.form.run))
+            held, results = _regrouped(origin, strip, results, form.out.run(form.run))
         for row, column, elements in _runs(held, at):
             out.store(row, column, results[elements])
 
@@ -46,7 +52,8 @@ def write_sums(
 def _finished(out: Output, at: tuple[Value, Value], layout: FragmentLayout, sums: Value) -> Value:
     results, order = [], []
     for row, column, elements in _runs(layout, at):
-        results.append(out.finish(row, column, sums[elements]))
+        totals = sums[elements]
+        results.append(out.finish(totals, out.load_inputs(row, column, totals.lanes)))
         order += elements
     return vector(results)[[order.index(n) for n in range(layout.elements)]]
 

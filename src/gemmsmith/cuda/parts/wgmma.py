@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gemmsmith.cuda.parts.threads import WARP, from_lane, warp_id
 from gemmsmith.cuda.parts.tma import LINE
 from gemmsmith.cuda.parts.tma_ring import Panel, Stage, TmaRing
 from gemmsmith.cuda.ptx.scalars import type_name
 from gemmsmith.dtypes import bool_, float32, int32, uint32, uint64
+from gemmsmith.gpu.threads import WARP, from_lane, warp_id
 from gemmsmith.tracer import (
     Index,
     Pointer,

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from gemmsmith import cache, dtypes
+from gemmsmith.cuda.gpus import Architecture
 from gemmsmith.cuda.ptx.emitter import TENSOR_MAP, Emitter, parameter_name
 from gemmsmith.cuda.ptx.listing import identifier
-from gemmsmith.cuda.schedule import Kernel
 from gemmsmith.dtypes import DType, bfloat16, e4m3, e5m2, float16, float32, int32, tf32
+from gemmsmith.gpu.launch import Kernel
 from gemmsmith.tracer import Dialect, Function, tracing
 from gemmsmith.tracer.ir import Op
 
-_SOURCES = ("cuda", "tracer", "epilogue", "quant")
+_SOURCES = ("cuda", "gpu", "tiles", "dtypes", "tracer", "epilogue", "quant")
 # What the elementary functions may use, and the first architecture that has it.
 _SHORTCUTS = {
     "reciprocal": (75, "rcp.approx.ftz.f32 $out, $0"),
@@ -54,6 +55,11 @@ class Program:
     origins: dict[int, str] = field(default_factory=dict, compare=False)
     """For a user's kernel, the Python line that each line of the text came from."""
 
+    @property
+    def may_start_early(self) -> bool:
+        """Whether it waits for the previous kernel itself."""
+        return "griddepcontrol.wait" in self.text
+
 
 @lru_cache(maxsize=1024)
 def compile_kernel(kernel: Kernel) -> Program:
@@ -73,7 +79,9 @@ def trace_kernel(kernel: Kernel) -> Program:
     conversions = frozenset(pair for pair, arch in _CONVERSIONS.items() if arch <= kernel.arch)
     name = identifier(f"gemmsmith_{kernel.body.__name__}")
     shortcuts = {use: text for use, (arch, text) in _SHORTCUTS.items() if arch <= kernel.arch}
-    with tracing(name, Dialect(int32, conversions, kernel.arch, shortcuts)) as function:
+    with tracing(
+        name, Dialect(int32, conversions, Architecture(kernel.arch), shortcuts)
+    ) as function:
         kernel.body(kernel.config)
     parameters = tuple(
         (op.attrs["name"], None if op.type == TENSOR_MAP else op.type.dtype)

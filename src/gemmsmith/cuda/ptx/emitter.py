@@ -17,6 +17,15 @@ from gemmsmith.tracer.ir import Op
 
 TENSOR_MAP = Type(uint64, lanes=16)
 """The type of a parameter that holds a TMA descriptor. Its value is its own address."""
+_OF_THREADS = {
+    "thread_id": "mov.u32 $out, %tid.x",
+    "block_id": "mov.u32 $out, %ctaid.x",
+    "block_count": "mov.u32 $out, %nctaid.x",
+    "shared": "mov.u32 $out, shared_memory",
+    "barrier": "bar.sync 0",
+    "exchange_xor": "shfl.sync.bfly.b32 $out, $0, $1, 31, 0xffffffff",
+    "exchange_index": "shfl.sync.idx.b32 $out, $0, $1, 31, 0xffffffff",
+}
 
 
 def parameter_name(op: Op) -> str:
@@ -54,7 +63,8 @@ class Emitter:
 
     def block(self, ops: list[Op]) -> None:
         for op in ops:
-            emit = getattr(self, f"_{op.opcode}", self._arithmetic)
+            usual = self._native if op.opcode in _OF_THREADS else self._arithmetic
+            emit = getattr(self, f"_{op.opcode}", usual)
             start = len(self.code.lines)
             self.values[op] = emit(op, *(self.values[arg] for arg in op.args)) or ()
             for line in self.code.lines[start:] if op.origin else ():
@@ -182,12 +192,19 @@ class Emitter:
                 lanes = [self.code.held(x, register_class(arg.type.dtype)) for x in lanes]
             return bracket + ", ".join(lanes)
 
-        template = op.attrs["name"].rstrip("; ")
+        template = _OF_THREADS.get(op.opcode) or op.attrs["name"].rstrip("; ")
         text = re.sub(r"([\[{]?)\$(out|\d+)", operand, template)
         variables = (arg for arg in op.args if arg.opcode == "variable")
         changes = tuple(register for arg in variables for register in self.values[arg])
-        self.code.lines.append(Line(text, results, op.attrs["pure"], changes=changes))
+        self.code.lines.append(Line(text, results, not op.has_effect, changes=changes))
         return results
+
+    def _await_previous(self, op: Op) -> None:
+        """It also lets the next kernel set itself up while this one runs."""
+        if self.code.arch >= 90:
+            self.code.lines += map(
+                Line, ("griddepcontrol.wait", "griddepcontrol.launch_dependents")
+            )
 
     # Control
 

@@ -1,7 +1,6 @@
 """The AMX kernel: on the hardware if it is here, and else with its instructions traced as loops."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +9,8 @@ from support.operands import random_array, random_values
 from support.reference import assert_product, check_product
 
 import gemmsmith as gs
-from gemmsmith.cpu import jit, program, target
-from gemmsmith.cpu.kernels import packed
+from gemmsmith.cpu import target
+from gemmsmith.cpu.backend import Cpu
 from gemmsmith.cpu.kernels.packed import amx, multipliers
 from gemmsmith.dtypes import bfloat16, float32, int8, int32, uint8
 from gemmsmith.tracer import Variable, constant, loop, stack, subroutine
@@ -105,6 +104,5 @@ def test_a_packed_weight(tiles):
 def test_it_compiles_to_the_instructions():
     features = (*target.AVX512.features, "+amx-tile", "+amx-int8", "+amx-bf16")
     machine, a = replace(target.AVX512, features=features), np.ones((64, 64), np.int8)
-    launch = packed.plan(gs.plan(a, a)._prepared.problem, machine, 1)
-    assembly = jit.assembly(partial(program.trace, launch), machine)
+    assembly = Cpu(machine).prepare(gs.plan(a, a)._prepared.problem, "packed").source()
     assert [assembly.count(name) for name in ("ldtilecfg", "tdpbssd", "tilerelease")] == [1, 4, 1]

@@ -1,7 +1,6 @@
 """The packed family on instruction sets that this machine may lack."""
 
 import re
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,9 +9,9 @@ from support.operands import random_array
 from support.reference import assert_product
 
 import gemmsmith as gs
-from gemmsmith.cpu import jit, program
-from gemmsmith.cpu.kernels import packed
+from gemmsmith.cpu.backend import Cpu
 from gemmsmith.cpu.kernels.packed.config import UNROLL
+from gemmsmith.cpu.kernels.packed.tiling import configure
 from gemmsmith.cpu.target import AVX2, AVX512, NEON
 
 
@@ -57,11 +56,10 @@ def test_neon(tmp_path, lhs, rhs, dtype, layout):
 )
 def test_the_tile_stays_in_registers(target, dtype, instruction):
     a = random_array(np.random.default_rng(0), (64, 64), dtype)
-    launch = packed.plan(gs.plan(a, a)._prepared.problem, target, 1)
-    assembly = jit.assembly(partial(program.trace, launch), target)
+    assembly = Cpu(target).prepare(gs.plan(a, a)._prepared.problem, "packed").source()
     loops = re.findall(r"\n(\.LBB\w+):\n((?:\t.*\n)*?)\t(?:j\w+|b\.\w+)\t\1\n", assembly)
     innermost = max((body for _, body in loops), key=lambda body: body.count(instruction))
 
-    config = launch.config
+    config = configure(gs.plan(a, a)._prepared.problem, target)
     assert innermost.count(instruction) == config.rows * config.vectors * UNROLL
     assert not re.search(r"[yz]mm.*%rsp|%rsp.*[yz]mm|\tq\d.*\[sp", innermost)

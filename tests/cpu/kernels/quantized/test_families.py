@@ -1,6 +1,6 @@
 """Each family for quantised weights, element by element against the decoded weights in float64."""
 
-from functools import cache, partial
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -12,8 +12,8 @@ from support.operands import laid_out
 from support.reference import assert_within
 
 import gemmsmith as gs
-from gemmsmith.cpu import jit, program, target
-from gemmsmith.cpu.kernels import quantized
+from gemmsmith.cpu import target
+from gemmsmith.cpu.backend import Cpu
 from gemmsmith.quant.formats import NAMES
 
 FAMILIES = ("skinny", "packed", "int8")
@@ -217,6 +217,5 @@ def test_avx512_compiles_to_its_instructions(format, kernel, without, instructio
     features = tuple(feature for feature in target.AVX512.features if feature != without)
     machine = target.Target(target.AVX512.triple, target.AVX512.cpu, features)
     problem = gs.plan(activations(512), weight(format).T, precision="int8")._prepared.problem
-    launch = quantized.families(problem)[kernel].plan(problem, machine, 1)
-    lines = jit.assembly(partial(program.trace, launch), machine).splitlines()
+    lines = Cpu(machine).prepare(problem, kernel).source().splitlines()
     assert any(instruction in line and "zmm" in line for line in lines)

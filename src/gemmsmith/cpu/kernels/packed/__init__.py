@@ -14,9 +14,16 @@ Inside the kernel:
 Before it, `tiling` chooses what is compiled in, and `planning` and `blocking` choose the sizes.
 """
 
-from gemmsmith.cpu.kernels.packed.planning import plan
+from gemmsmith.cpu.kernels.packed import planning
 from gemmsmith.cpu.kernels.packed.prepacked import PanelEncoding
+from gemmsmith.cpu.kernels.skinny.cutting import starvation
+from gemmsmith.schedule import Family
+from gemmsmith.schedule.rewrites import Transpose
 
-ENCODINGS = (PanelEncoding,)
-
-__all__ = ["ENCODINGS", "plan"]
+FAMILY = Family(
+    "packed",
+    lambda problem, target: [planning.launch(problem, target).scheduled()],
+    rewrites=(Transpose(planning.along_out),),
+    objection=starvation,
+    encodings=(PanelEncoding,),
+)

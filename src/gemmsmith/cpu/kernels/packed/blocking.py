@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gemmsmith.cpu.kernels.division import round_up, task_count
+from gemmsmith.cpu.kernels.division import task_count
 from gemmsmith.cpu.kernels.packed.config import Config, Division
 from gemmsmith.problem import Problem
-from gemmsmith.tracer import ceil_div
+from gemmsmith.tracer import ceil_div, round_up
 
 MOST_ROWS = 1100
 """Of a block, which bounds its unfinished sums."""

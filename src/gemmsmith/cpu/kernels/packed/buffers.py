@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.packed.config import Config, Sizes
 from gemmsmith.cpu.kernels.packed.panels import Panels, as_words, either, pack_lhs
 from gemmsmith.cpu.kernels.packed.prepacked import Prepacked, convert_panels
 from gemmsmith.cpu.kernels.packed.schedule import Block, Step
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
 from gemmsmith.dtypes import int64
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import (
     Cursor,
     Index,
@@ -41,7 +41,7 @@ class Buffers:
 
     def totals(self, block: Block, row: Value) -> Matrix:
         """The sums of a block that are not kept in `out`, from this row on."""
-        places, dtype = self.sizes.places, block.product.precision.acc.register
+        places, dtype = self.sizes.places, block.product.accumulator
         own, shared = (
             Matrix(start.cast(dtype), places.totals_stride, dtype.itemsize)
             for start in (

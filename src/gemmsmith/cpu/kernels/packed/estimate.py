@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from gemmsmith.cpu.kernels import costs
-from gemmsmith.cpu.kernels.division import round_up
 from gemmsmith.cpu.kernels.packed.blocking import MOST_ROWS
 from gemmsmith.cpu.kernels.packed.config import Config
 from gemmsmith.cpu.kernels.packed.strips import SHORT_TILE
 from gemmsmith.problem import Layout, Problem
-from gemmsmith.tracer import ceil_div
+from gemmsmith.tracer import ceil_div, round_up
 
 # Cycles of bookkeeping.
 PER_LAUNCH, PER_PRODUCT, PER_STRIP = 2000, 200, 50

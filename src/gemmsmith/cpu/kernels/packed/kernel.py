@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gemmsmith.cpu.kernels.matrix import Matrix
-from gemmsmith.cpu.kernels.output import Output
 from gemmsmith.cpu.kernels.packed import amx, lookahead, strips
 from gemmsmith.cpu.kernels.packed.buffers import Buffers, Packer
 from gemmsmith.cpu.kernels.packed.config import Config, Sizes
@@ -20,6 +18,7 @@ from gemmsmith.cpu.kernels.packed.schedule import blocks_of, steps_of
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.routine import routine
 from gemmsmith.cpu.kernels.task import Task
+from gemmsmith.tiles import Matrix, Output
 from gemmsmith.tracer import Value, ceil_div, loop, minimum, when
 
 
@@ -66,4 +65,4 @@ def _finish(config: Config, out: Output, totals: Matrix, rows: Value, columns: V
 def _as_stored(config: Config, batch: Product) -> Product:
     a = Prepacked.of(batch.a, config.lhs.panels, batch.m, batch.k)
     b = Prepacked.of(batch.b, config.rhs.panels, batch.k, batch.n)
-    return replace(batch, a=a, b=b)
+    return replace(batch, operands=(a, b))

@@ -8,13 +8,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.packed.config import UNROLL, Config
 from gemmsmith.cpu.kernels.packed.schedule import Step
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.vectors import prefetch
 from gemmsmith.dtypes import int64
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import Index, Pointer, Value, ceil_div, maximum, minimum, select
 
 
@@ -48,7 +48,9 @@ def for_strip(
         return (rows,)
     # After the last layer there is nothing to fetch, and fetching this one again does no harm.
     k = select(step.k + step.depth < product.k, step.k + step.depth, step.k)
-    layer = replace(product, b=product.b.at(k, 0), k=product.k - step.k - step.depth)
+    layer = replace(
+        product, operands=(product.a, product.b.at(k, 0)), k=product.k - step.k - step.depth
+    )
     next_layer = _next_columns if config.packs_rhs else _next_panels
     return rows, next_layer(config, layer, row // config.rows, ceil_div(product.m, config.rows))
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.packed.config import UNROLL, Config
 from gemmsmith.cpu.kernels.packed.lookahead import Lookahead
 from gemmsmith.cpu.kernels.packed.panels import Panels, either, load_vector
 from gemmsmith.cpu.kernels.packed.prepacked import Prepacked
-from gemmsmith.cpu.kernels.packed.registers import pinned, pinned_pointer
+from gemmsmith.cpu.kernels.registers import pinned, pinned_pointer
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.vectors import prefetch
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import (
     Index,
     Pointer,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from gemmsmith import dtypes
-from gemmsmith.cpu.kernels.packed.registers import pinned
+from gemmsmith.cpu.kernels.registers import pinned
 from gemmsmith.cpu.target import Target, may_use_tiles
 from gemmsmith.dtypes import DType, bfloat16, bool_, float32, int8, int16, int32, int64, uint8
 from gemmsmith.precision import Levels, Precision, holds

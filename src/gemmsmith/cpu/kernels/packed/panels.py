@@ -12,12 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.packed.config import Config, Operand
 from gemmsmith.cpu.kernels.routine import routine
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.vectors import prefetch, transposed
 from gemmsmith.dtypes import UNSIGNED, DType, bool_, uint32
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import (
     Complex,
     Index,

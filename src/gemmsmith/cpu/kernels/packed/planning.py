@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from gemmsmith.cpu.family import SUM_BLOCK, Launch
+from functools import partial
+
 from gemmsmith.cpu.kernels import costs
-from gemmsmith.cpu.kernels.division import padded, round_up
+from gemmsmith.cpu.kernels.division import padded
 from gemmsmith.cpu.kernels.packed import blocking, estimate
 from gemmsmith.cpu.kernels.packed.blocking import Grid
 from gemmsmith.cpu.kernels.packed.config import Config, Places, Sizes
@@ -12,9 +13,11 @@ from gemmsmith.cpu.kernels.packed.kernel import packed
 from gemmsmith.cpu.kernels.packed.prepacked import STORED_WORDS
 from gemmsmith.cpu.kernels.packed.tiling import configure
 from gemmsmith.cpu.kernels.task import CACHE_LINE
+from gemmsmith.cpu.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Layout, Problem
-from gemmsmith.tracer import ceil_div
+from gemmsmith.tiles import SUM_BLOCK
+from gemmsmith.tracer import ceil_div, round_up
 
 LAYER_WORDS = 256
 """The depth of a layer of K. A strip of `a` then fills a fraction of L1."""
@@ -24,15 +27,20 @@ MOST_COLUMNS = 1100
 MOST_SHARED_PANEL_BYTES = 16 << 20
 
 
-def plan(problem: Problem, target: Target, threads: int) -> Launch:
-    transposed = _is_better_transposed(problem)
-    problem = problem.transposed() if transposed else problem
+def launch(problem: Problem, target: Target) -> Launch:
     config = configure(problem, target)
     depth = _depth(problem, config, target)
     layers = ceil_div(max(problem.k, 1), depth)
     most_columns = _most_columns(config, depth, target)
     seconds = costs.seconds(problem, target, estimate.cycles(problem, config, layers, most_columns))
+    divide = partial(_divide, problem, config, depth, most_columns, seconds)
+    return Launch(problem, packed, config, seconds, divide)
 
+
+def _divide(
+    problem: Problem, config: Config, depth: int, most_columns: int, seconds: float, threads: int
+) -> Tasks:
+    layers = ceil_div(max(problem.k, 1), depth)
     grid = blocking.choose_grid(problem, config, most_columns, seconds, threads)
     division = blocking.divide(problem, config, grid, layers, seconds, threads)
     places = _lay_out(problem, config, grid, depth, division.open_blocks)
@@ -42,14 +50,9 @@ def plan(problem: Problem, target: Target, threads: int) -> Launch:
     copies_lhs = _crowds_l1(problem.a) and grid.columns > 2 * config.columns
 
     panels = "shared" if shares else "private" if config.packs_rhs else "prepacked"
-    return Launch(
-        problem,
-        packed,
-        config,
+    return Tasks(
         Sizes(depth, layers, copies_lhs, shares, places, division),
-        tasks=division.owners + (threads if division.open_blocks else 0),
-        seconds=seconds,
-        transposed=transposed,
+        total=division.owners + (threads if division.open_blocks else 0),
         scratch_bytes=places.totals + places.totals_bytes,
         shared_bytes=places.shared_panels + shares * panel_sets * places.block_stride,
         counters=2 * (division.open_blocks + shares * panel_sets),
@@ -61,19 +64,15 @@ def plan(problem: Problem, target: Target, threads: int) -> Launch:
     )
 
 
-def _is_better_transposed(problem: Problem) -> bool:
-    """Vectors of sums should run as `out` does."""
-    # A complex multiply-add rounds differently when its operands change places.
-    is_fixed = problem.reproducible and problem.precision.acc.register.is_complex
-    if is_fixed or problem.a.encoding or problem.b.encoding:
-        return False
-    out = problem.out
-    return problem.m > 1 and (problem.n == 1 or abs(out.row_stride) < abs(out.column_stride))
+def along_out(problem: Problem, target: Target) -> tuple[bool]:
+    """The way round, for `Transpose`, in which vectors of sums run as `out` does."""
+    runs_down = problem.n == 1 or abs(problem.out.row_stride) < abs(problem.out.column_stride)
+    return (problem.m > 1 and runs_down and not problem.encoding,)
 
 
 def _depth(problem: Problem, config: Config, target: Target) -> int:
     """Layers are equal, so that the last is no sliver. Threads have no say in them."""
-    if problem.reproducible and problem.precision.acc.register.kind in ("float", "complex"):
+    if problem.has_fixed_order:
         return SUM_BLOCK
     numbers, k = config.multiplier.depth, max(problem.k, 1)
     if config.rhs.panels == config.panel_shape:

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.packed.config import Config, PanelShape
 from gemmsmith.cpu.kernels.packed.panels import Panels, store_vector
 from gemmsmith.cpu.kernels.routine import routine
 from gemmsmith.dtypes import UNSIGNED
-from gemmsmith.tracer import Index, Pointer, Value, ceil_div, loop, minimum, vector
+from gemmsmith.tiles import Matrix
+from gemmsmith.tracer import Index, Pointer, Value, ceil_div, loop, minimum, round_up, vector
 
 STORED_WORDS = 256
 """The depth of a stored layer. Its panels are adjacent, so they fill a cache's sets evenly."""
@@ -36,7 +36,7 @@ class PanelEncoding:
 def padded_size(shape: PanelShape, rows: Any, columns: Any) -> tuple[Any, Any]:
     """The words and columns that are stored, for traced and Python integers alike."""
     words = ceil_div(rows, shape.numbers * WORD_MULTIPLE) * WORD_MULTIPLE
-    return words, ceil_div(columns, shape.width) * shape.width
+    return words, round_up(columns, shape.width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,9 @@ class Prepacked(Matrix):
         )
         return self.pointer + (panel + word % STORED_WORDS * width + within) * numbers
 
-    def load(self, row: Index, column: Index, lanes: int = 1, count: Index | None = None) -> Value:
+    def load(
+        self, row: Index, column: Index, lanes: int = 1, count: Any = None, mask: Any = None
+    ) -> Value:
         """For packing anew, when the panels do not suit. `column` is a multiple of `lanes`."""
         assert not self.is_transposed
         dtype, numbers = self.pointer.dtype, self.shape.numbers

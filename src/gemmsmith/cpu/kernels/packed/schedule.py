@@ -74,7 +74,7 @@ def blocks_of(task: Task, config: Config, division: Division, batch: Product) ->
             i, m = _span(row_block, division.row_blocks, batch.m, config.rows)
             j, n = _span(column_block, division.column_blocks, batch.n, config.columns)
             a, b, out = whole.a.at(i, 0), whole.b.at(0, j), whole.out.at(i, j)
-            yield Block(replace(whole, a=a, b=b, out=out, m=m, n=n), panel_set, slot)
+            yield Block(replace(whole, operands=(a, b), out=out, m=m, n=n), panel_set, slot)
 
 
 @contextmanager

@@ -38,8 +38,6 @@ def configure(problem: Problem, target: Target) -> Config:
         rows = ceil_div(problem.m, strips)  # Only this family can read a packed weight.
         panel_registers = (rows + 1) * vectors * multiplier.registers
         panels_at_once = max(1, min(4, (target.registers - 2) // panel_registers))
-    out, total = problem.out, precision.acc.register
-    is_result = problem.epilogue.is_identity and _runs_plainly(out, out.column_stride, total)
     return Config(
         multiplier=multiplier,
         lanes=lanes,
@@ -51,7 +49,7 @@ def configure(problem: Problem, target: Target) -> Config:
         group=rows if lhs.along_k else ceil_div(TRANSPOSED_GROUP, rows) * rows,
         packs_rhs=packs_rhs,
         rhs_prefetches=_rhs_prefetches(problem, rhs, packs_rhs, strips),
-        stores_sums=is_result and not uses_amx,
+        stores_sums=problem.out_can_hold_sums and not uses_amx,
     )
 
 

@@ -5,18 +5,19 @@ packed  many rows: weights are decoded into the panels of the packed family
 int8    any number of rows, if the caller permits: activations are rounded, and meet the codes
 """
 
-from __future__ import annotations
-
-from gemmsmith.cpu.family import Family
+from gemmsmith.cpu.kernels.quantized import int8, packed, skinny
 from gemmsmith.problem import Problem
+from gemmsmith.quant import Encoding
+from gemmsmith.quant.orientation import weights_on_the_right
+from gemmsmith.schedule import Family
+from gemmsmith.schedule.rewrites import Transpose
+
+FAMILIES = tuple(
+    Family(name, module.schedules, (Transpose(weights_on_the_right),), encodings=(Encoding,))
+    for name, module in (("skinny", skinny), ("packed", packed), ("int8", int8))
+)
 
 
-def families(problem: Problem) -> dict[str, Family]:
-    """Those that serve the problem in place of the usual ones, if an operand is quantised."""
-    if not any(x.encoding and x.encoding.is_quantised for x in (problem.a, problem.b)):
-        return {}
-    from gemmsmith.cpu.kernels.quantized import int8, packed, skinny
-    from gemmsmith.quant.orientation import weights_on_the_right
-
-    weights_on_the_right(problem)  # The wrong way round is refused once, for all of them.
-    return {"skinny": skinny, "packed": packed, "int8": int8}
+def is_needed(problem: Problem) -> bool:
+    """Whether these serve the problem in place of the usual ones."""
+    return any(isinstance(x.encoding, Encoding) for x in problem.operands)

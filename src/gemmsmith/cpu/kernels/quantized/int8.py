@@ -10,7 +10,6 @@ import operator
 from dataclasses import replace
 from functools import reduce
 
-from gemmsmith.cpu.family import Launch
 from gemmsmith.cpu.kernels.packed.multipliers import ByteDot, PairDot, has_vnni
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.quantized import streaming
@@ -21,9 +20,10 @@ from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import float32, int8, int16, int32, uint8
 from gemmsmith.precision import Levels
 from gemmsmith.problem import Problem, Unsupported
-from gemmsmith.quant import PANEL, RUN, Encoding, Format, Run
+from gemmsmith.quant import PANEL, RUN, Format, Run
 from gemmsmith.quant.formats import as_float
-from gemmsmith.quant.orientation import weights_on_the_right
+from gemmsmith.quant.orientation import format_of
+from gemmsmith.schedule import Schedule
 from gemmsmith.tracer import (
     Pointer,
     Type,
@@ -40,15 +40,13 @@ from gemmsmith.tracer import (
 )
 from gemmsmith.tracer.elementary.floats import nearest_whole
 
-ENCODINGS = (Encoding,)
-
 # A record is a run's bytes, and then these floats: its step, and the sum of each group.
 STEP, SUMS = RUN // 4, RUN // 4 + 1
 
 
 def int8_dots(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
     format = config.format
-    batch = replace(batch, a=replace(batch.a, conversions=(float32,)))
+    batch = replace(batch, operands=(replace(batch.a, conversions=(float32,)), batch.b))
 
     def stage(activations: Value, record: Pointer) -> None:
         _round_to_bytes(activations, record, format.group)
@@ -129,8 +127,9 @@ def _x86(name: str, *operands: Value, result: Type) -> Value:
     return native(f"llvm.x86.{name}", *operands, result=result, pure=True)
 
 
-def plan(problem: Problem, target: Target, threads: int) -> Launch:
-    problem, format, transposed = weights_on_the_right(problem)
+def schedules(problem: Problem, target: Target) -> list[Schedule]:
+    format = format_of(problem.b)
+    assert format
     precision = problem.precision
     if problem.mode != "int8":
         raise Unsupported("it rounds the activations, which needs precision='int8'")
@@ -152,6 +151,4 @@ def plan(problem: Problem, target: Target, threads: int) -> Launch:
 
     per_row = 0.4 if format.bits == 8 and target.is_x86 and not has_vnni(target) else 0.25
     cycles = per_row * rows + 0.2
-    return streaming.launch(
-        int8_dots, config, problem, transposed, target=target, threads=threads, cycles=cycles
-    )
+    return [streaming.schedule(int8_dots, config, problem, target, cycles)]

@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from gemmsmith.cpu.family import Launch
 from gemmsmith.cpu.kernels.costs import CYCLE
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.packed import config as dense
 from gemmsmith.cpu.kernels.packed import kernel, planning
 from gemmsmith.cpu.kernels.packed.panels import Panels
@@ -17,12 +15,12 @@ from gemmsmith.cpu.kernels.routine import routine
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem, Unsupported
-from gemmsmith.quant import PANEL, RUN, Encoding, Format
+from gemmsmith.quant import PANEL, RUN, Format
 from gemmsmith.quant.decoding import OCTET
-from gemmsmith.quant.orientation import weights_on_the_right
-from gemmsmith.tracer import Index, Pointer, Value, ceil_div, loop
-
-ENCODINGS = (Encoding,)
+from gemmsmith.quant.orientation import format_of
+from gemmsmith.schedule import Schedule
+from gemmsmith.tiles import Matrix
+from gemmsmith.tracer import Index, Pointer, Value, ceil_div, loop, round_up
 
 
 class Config(NamedTuple):
@@ -47,7 +45,9 @@ class Weights(Matrix):
 
 def decoding(config: Config, sizes: dense.Sizes, batch: Product, task: Task) -> None:
     b = Weights(batch.b.pointer, 0, 0, batch.b.conversions, format=config.format, depth=batch.k)
-    kernel.packed(config.dense, sizes, replace(batch, b=b), task, pack=_decode_block)
+    kernel.packed(
+        config.dense, sizes, replace(batch, operands=(batch.a, b)), task, pack=_decode_block
+    )
 
 
 @routine
@@ -69,24 +69,19 @@ def _decode_block(
                         (first + i * config.columns).store(b.decode(weight).to(first.dtype))
 
 
-def plan(problem: Problem, target: Target, threads: int) -> Launch:
-    problem, format, transposed = weights_on_the_right(problem)
+def schedules(problem: Problem, target: Target) -> list[Schedule]:
+    format = format_of(problem.b)
+    assert format
     if rounds_weights(problem.precision):
         # Only in the reproducible order are narrow floats sure to be packed one to a word.
         problem = replace(problem, reproducible=True)
     elif problem.reproducible:
         raise Unsupported("a reproducible sum has the order of `skinny`, for any number of rows")
-    launch = planning.plan(problem, target, threads)
+    launch = planning.launch(problem, target)
     config = launch.config
     assert isinstance(config, dense.Config)
 
     vectors = problem.batch_count * ceil_div(problem.n, config.lanes) * problem.k
-    rows = ceil_div(problem.m, config.rows) * config.rows
-    return replace(
-        launch,
-        kernel=decoding,
-        config=Config(format, config),
-        seconds=vectors * (0.52 * rows + 3) * CYCLE,
-        transposed=transposed,
-        details={"format": format.name, **launch.details},
-    )
+    seconds = vectors * (0.52 * round_up(problem.m, config.rows) + 3) * CYCLE
+    launch = launch._replace(kernel=decoding, config=Config(format, config), seconds=seconds)
+    return [launch.scheduled().noting("", {"format": format.name})]

@@ -10,7 +10,6 @@ import itertools
 import operator
 from functools import reduce
 
-from gemmsmith.cpu.family import Launch
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.quantized import streaming
 from gemmsmith.cpu.kernels.quantized.streaming import Config, Sizes, tiles_of
@@ -18,19 +17,18 @@ from gemmsmith.cpu.kernels.quantized.weights import groups_of, rounds_weights
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem, Unsupported
-from gemmsmith.quant import PANEL, RUN, Encoding, Run
+from gemmsmith.quant import PANEL, RUN, Run
 from gemmsmith.quant.decoding import OCTET
-from gemmsmith.quant.orientation import weights_on_the_right
+from gemmsmith.quant.orientation import format_of
+from gemmsmith.schedule import Schedule
 from gemmsmith.tracer import Pointer, Value, Variable, constant, fma, fold_lanes, loop
-
-ENCODINGS = (Encoding,)
 
 SUM = RUN
 """A record is a run's activations, and then their sum."""
 
 
 def skinny(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
-    acc = batch.precision.acc.register
+    acc = batch.accumulator
 
     def stage(activations: Value, record: Pointer) -> None:
         record.cast(acc).store(activations.to(acc))
@@ -68,8 +66,9 @@ def _dots(
     return {place: reduce(operator.add, (x.value for x in sums[place])) for place in sums}
 
 
-def plan(problem: Problem, target: Target, threads: int) -> Launch:
-    problem, format, transposed = weights_on_the_right(problem)
+def schedules(problem: Problem, target: Target) -> list[Schedule]:
+    format = format_of(problem.b)
+    assert format
     size = problem.precision.acc.register.itemsize
     if rounds_weights(problem.precision):
         raise Unsupported("it never forms a whole weight, so it cannot round one")
@@ -81,6 +80,4 @@ def plan(problem: Problem, target: Target, threads: int) -> Launch:
     chains = 1 if problem.reproducible else max(1, 4 // (rows * vectors))
     config = Config(format, lanes, rows, vectors, (SUM + 1) * size, chains)
     cycles = 0.5 * rows + (0.8 if format.planes in ((4,), (8,)) else 1.5)
-    return streaming.launch(
-        skinny, config, problem, transposed, target=target, threads=threads, cycles=cycles
-    )
+    return [streaming.schedule(skinny, config, problem, target, cycles)]

@@ -12,16 +12,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gemmsmith.cpu.family import Launch
 from gemmsmith.cpu.kernels.costs import CYCLE
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.quantized.weights import VectorPanel, ask_for
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
+from gemmsmith.cpu.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import int64
 from gemmsmith.problem import Problem
 from gemmsmith.quant import PANEL, RUN, Format, Run
+from gemmsmith.schedule import Schedule
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import (
     Index,
     Pointer,
@@ -153,16 +154,9 @@ def tile_rows(m: int, most: int) -> int:
     return ceil_div(m, ceil_div(m, most)) if m <= 4 * most else most
 
 
-def launch(
-    kernel: Callable[..., None],
-    config: Config,
-    problem: Problem,
-    transposed: bool,
-    *,
-    target: Target,
-    threads: int,
-    cycles: float,
-) -> Launch:
+def schedule(
+    kernel: Callable[..., None], config: Config, problem: Problem, target: Target, cycles: float
+) -> Schedule:
     """Bands whose records fill half of L2, and chunks that are short enough to share out.
 
     `cycles` is what one vector of weights costs a tile.
@@ -176,17 +170,15 @@ def launch(
     vectors = problem.batch_count * ceil_div(problem.n, config.lanes) * problem.k
     seconds = tiles * vectors * cycles * CYCLE
     panels, all_bands = ceil_div(problem.n, PANEL), bands * problem.batch_count
-    wanted = max(seconds / 0.05, min(seconds / TASK_SECONDS, 16 * threads), threads)
-    chunk_panels = ceil_div(panels, ceil_div(int(wanted), all_bands * threads) * threads)
-    chunks = ceil_div(panels, chunk_panels)
-    return Launch(
-        problem,
-        kernel,
-        config,
-        Sizes(band_tiles * config.rows, bands, chunk_panels * PANEL, chunks),
-        tasks=all_bands * chunks,
-        seconds=seconds,
-        transposed=transposed,
-        scratch_bytes=CACHE_LINE + band_tiles * tile_bytes,
-        details={"format": config.format.name, "tile": f"{config.rows} x {config.columns}"},
-    )
+
+    def divide(threads: int) -> Tasks:
+        wanted = max(seconds / 0.05, min(seconds / TASK_SECONDS, 16 * threads), threads)
+        chunk_panels = ceil_div(panels, ceil_div(int(wanted), all_bands * threads) * threads)
+        chunks = ceil_div(panels, chunk_panels)
+        sizes = Sizes(band_tiles * config.rows, bands, chunk_panels * PANEL, chunks)
+        details = {"format": config.format.name, "tile": f"{config.rows} x {config.columns}"}
+        return Tasks(
+            sizes, all_bands * chunks, CACHE_LINE + band_tiles * tile_bytes, details=details
+        )
+
+    return Launch(problem, kernel, config, seconds, divide).scheduled()

@@ -4,8 +4,13 @@ dots      the kernel for an operand that is contiguous along K
 strips    the kernel for one that is contiguous across K
 methods   each kernel's tile and cost
 planning  the choice between them, and the division into blocks
+cutting   when the result is too small to divide, and K must be
 """
 
-from gemmsmith.cpu.kernels.skinny.planning import plan
+from gemmsmith.cpu.kernels.skinny import cutting, planning
+from gemmsmith.schedule import Family
+from gemmsmith.schedule.rewrites import Transpose
 
-__all__ = ["plan"]
+FAMILY = Family(
+    "skinny", planning.schedules, (Transpose(planning.better_way),), objection=cutting.starvation
+)

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gemmsmith.cpu.kernels.division import share
-from gemmsmith.cpu.kernels.matrix import Matrix
-from gemmsmith.cpu.kernels.output import Output
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.skinny.config import Config, Sizes
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.dtypes import int64
+from gemmsmith.tiles import Matrix, Output
 from gemmsmith.tracer import Index, Value, Variable, ceil_div, loop, loop_while, minimum, select
 
 

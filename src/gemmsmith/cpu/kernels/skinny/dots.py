@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.skinny.blocks import blocks_of, for_each_tile
 from gemmsmith.cpu.kernels.skinny.config import Config, Sizes
 from gemmsmith.cpu.kernels.skinny.staging import Buffers, rows_of_a
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
 from gemmsmith.cpu.kernels.vectors import fold_each, prefetch
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import Index, Value, Variable, ceil_div, loop, minimum, select, when
 
 
@@ -44,7 +44,7 @@ def dots(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
 
         if config.spreads:
             _put_in_order(sums, buffers.sums, block.rows, groups, width)
-        finished = buffers.sums.to(batch.precision.acc.register)
+        finished = buffers.sums.to(batch.accumulator)
         block.out.write_block(finished, block.rows, block.columns, arithmetic.lanes)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.skinny.config import Config
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.vectors import prefetch
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import Cursor, Index, Value, Variable, ceil_div, minimum, select
 
 UNROLL = 4

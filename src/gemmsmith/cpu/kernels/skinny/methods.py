@@ -6,11 +6,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from gemmsmith.cpu.family import SUM_BLOCK, has_fixed_order
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.costs import has_contiguous_rows
-from gemmsmith.cpu.kernels.division import padded, round_up
+from gemmsmith.cpu.kernels.division import padded
 from gemmsmith.cpu.kernels.skinny.config import Config
 from gemmsmith.cpu.kernels.skinny.dots import dots
 from gemmsmith.cpu.kernels.skinny.lookahead import UNROLL
@@ -20,7 +18,8 @@ from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.target import Target
 from gemmsmith.precision import Levels
 from gemmsmith.problem import Layout, Problem
-from gemmsmith.tracer import ceil_div
+from gemmsmith.tiles import SUM_BLOCK
+from gemmsmith.tracer import ceil_div, round_up
 
 BLOCK_ROWS = 128
 FITTED = 96
@@ -43,11 +42,11 @@ class Method(NamedTuple):
     """For one product of the batch."""
 
 
-def by_strips(problem: Problem, target: Target, parts: int = 1) -> Method:
-    """`parts` is how many such problems follow one another along K."""
-    arithmetic = Arithmetic.of(problem.precision, target)
+def by_strips(problem: Problem, target: Target) -> Method:
+    parts = _parts_along_k(problem)
+    arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
     m, n, k, b, size = problem.m, problem.n, problem.k, problem.b, arithmetic.operand.itemsize
-    is_wide = has_contiguous_rows(b) and abs(b.row_stride) > WIDE_BYTES
+    is_wide = b.has_contiguous_rows and abs(b.row_stride) > WIDE_BYTES
     is_large = parts * k * n * b.dtype.itemsize > target.caches.l2
     has_short_rows = n * b.dtype.itemsize <= LONG_ROW_BYTES
     most_swept = _sweep_height(arithmetic, target) if has_short_rows else 1
@@ -70,14 +69,14 @@ def by_strips(problem: Problem, target: Target, parts: int = 1) -> Method:
         staged_stride=stages_a * padded(SUM_BLOCK * size),
         prefetches=streams * {1: UNROLL, 2: 2, 3: 2}.get(tiles, 1),
         sweeps=sweeps,
-        spreads=sweeps and is_large and has_short_rows and not has_fixed_order(problem),
-        stores_sums=problem.epilogue.is_identity and _is_plain(problem.out, arithmetic),
+        spreads=sweeps and is_large and has_short_rows and not problem.has_fixed_order,
+        stores_sums=problem.out_can_hold_sums and problem.out.dtype is arithmetic.total,
     )
     cycles = _strips_cycles(problem, config, depth) + _strided_cycles(problem, width, parts, target)
     return Method(strips, problem, config, depth, cycles)
 
 
-def by_dots(problem: Problem, target: Target, parts: int = 1) -> Method:
+def by_dots(problem: Problem, target: Target) -> Method:
     arithmetic = Arithmetic.along_k(problem.precision, target)
     m, n, k, a, b = problem.m, problem.n, max(problem.k, 1), problem.a, problem.b
     lanes, size = arithmetic.operand_lanes, arithmetic.operand.itemsize
@@ -92,8 +91,8 @@ def by_dots(problem: Problem, target: Target, parts: int = 1) -> Method:
     deepest = room // (4 * max(b.dtype.itemsize, size))
     depth = round_up(ceil_div(k, ceil_div(k, deepest)), 4 * lanes)
     reads_in_place = 4 if _is_held(a, problem.precision.lhs, arithmetic) else 1
-    stages_a = n > reads_in_place * width or not has_contiguous_rows(a)
-    streams = parts * problem.batch_count * k * n * b.dtype.itemsize > target.caches.l2
+    stages_a = n > reads_in_place * width or not a.has_contiguous_rows
+    streams = problem.batch_count * k * n * b.dtype.itemsize > target.caches.l2
     config = Config(
         arithmetic,
         heights,
@@ -103,6 +102,13 @@ def by_dots(problem: Problem, target: Target, parts: int = 1) -> Method:
         spreads=streams and tiles == 1 and k >= 256 and n > FITTED,
     )
     return Method(dots, problem, config, depth, _dots_cycles(problem, config, depth))
+
+
+def _parts_along_k(problem: Problem) -> int:
+    """How many products of the batch follow one another in memory, as the parts of one sum do."""
+    a, b, k = problem.a, problem.b, problem.k
+    steps = (*a.batch_strides[:1], *b.batch_strides[:1])
+    return problem.batch[0] if steps == (k * a.column_stride, k * b.row_stride) else 1
 
 
 def _strips_cycles(problem: Problem, config: Config, depth: int) -> float:
@@ -115,7 +121,7 @@ def _strips_cycles(problem: Problem, config: Config, depth: int) -> float:
     # Complex numbers are interleaved in the panel too, so each tile parts them again.
     conversions = strip_count * (tiles if arithmetic.total.is_complex else 1)
     copies = ceil_div(m, BLOCK_ROWS) * (
-        n % config.width > 0 if has_contiguous_rows(b) else strip_count
+        n % config.width > 0 if b.has_contiguous_rows else strip_count
     )
     reading = conversions * costs.conversion_cycles(b) + copies * _staging_cycles(
         b, arithmetic.lanes
@@ -150,7 +156,7 @@ def _dots_cycles(problem: Problem, config: Config, depth: int) -> float:
     height = problem.m / tiles
     loads = (height + width * costs.vector_cycles(b, lanes)) / 2
     per_step = max(_step_cycles(height, width, config.arithmetic), loads) * 1.05
-    per_step += width * costs.conversion_cycles(b) + (0 if has_contiguous_rows(b) else loads)
+    per_step += width * costs.conversion_cycles(b) + (0 if b.has_contiguous_rows else loads)
     per_fold = 20 + 2 * height * width + 10 * bool(k % lanes)
     per_tile = ceil_div(k, lanes) * per_step + ceil_div(k, depth) * per_fold
     return tiles * ceil_div(problem.n, width) * per_tile + _other_cycles(problem, config, problem.n)
@@ -231,7 +237,3 @@ def _is_held(layout: Layout, levels: Levels, arithmetic: Arithmetic) -> bool:
     """Whether memory holds the very numbers that are multiplied."""
     same = levels.memory is levels.stage is levels.register is arithmetic.operand
     return same and not (layout.swapped or layout.conjugated or layout.negated)
-
-
-def _is_plain(out: Layout, arithmetic: Arithmetic) -> bool:
-    return out.dtype is arithmetic.total and has_contiguous_rows(out) and out.is_plain

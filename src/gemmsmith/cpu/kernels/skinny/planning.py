@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache, partial
+from operator import attrgetter
 from typing import NamedTuple
 
-from gemmsmith.cpu.family import Launch, has_fixed_order, remembering_last, ways_round
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.division import (
     LONGEST_TASK,
     TASKS_PER_THREAD,
     padded,
-    round_up,
     task_count,
 )
 from gemmsmith.cpu.kernels.skinny.config import Sizes
@@ -19,26 +19,42 @@ from gemmsmith.cpu.kernels.skinny.dots import dots
 from gemmsmith.cpu.kernels.skinny.methods import BLOCK_ROWS, Method, by_dots, by_strips
 from gemmsmith.cpu.kernels.skinny.staging import LARGEST_SQUARE
 from gemmsmith.cpu.kernels.task import CACHE_LINE
+from gemmsmith.cpu.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem
-from gemmsmith.tracer import ceil_div
+from gemmsmith.schedule import Schedule
+from gemmsmith.schedule.rewrites.transpose import may_transpose
+from gemmsmith.tracer import ceil_div, round_up
 
 RUN_BYTES = 8192
 """Prefetchers overshoot the end of a run, so shorter runs of a wide row waste bandwidth."""
 
 
-def plan(problem: Problem, target: Target, threads: int) -> Launch:
+def schedules(problem: Problem, target: Target) -> list[Schedule]:
     method = best_method(problem, target)
-    return divide(method, target, threads, transposed=method.problem is not problem)
+    seconds = costs.seconds(problem, target, problem.batch_count * method.cycles)
+    divide = partial(_divide, method, target, seconds)
+    return [Launch(problem, method.kernel, method.config, seconds, divide).scheduled()]
 
 
-@remembering_last
+def better_way(problem: Problem, target: Target) -> tuple[bool]:
+    """For `Transpose`."""
+    return (best_way(problem, target).problem.a.place != problem.a.place,)
+
+
+# Several families ask about one problem in turn.
+@lru_cache(maxsize=2)
+def best_way(problem: Problem, target: Target) -> Method:
+    ways = (problem, problem.transposed()) if may_transpose(problem) else (problem,)
+    return min((best_method(way, target) for way in ways), key=attrgetter("cycles"))
+
+
+@lru_cache(maxsize=4)
 def best_method(problem: Problem, target: Target) -> Method:
-    ways = ways_round(problem)
-    methods = [by_strips(way, target) for way in ways]
-    if not has_fixed_order(problem) and problem.k > 1:
-        methods.append(by_dots(max(ways, key=lambda way: way.n), target))
-    return min(methods, key=lambda method: method.cycles)
+    methods = [by_strips(problem, target)]
+    if not problem.has_fixed_order and problem.k > 1 and problem.n >= problem.m:
+        methods.append(by_dots(problem, target))
+    return min(methods, key=attrgetter("cycles"))
 
 
 def parallelism(method: Method) -> int:
@@ -57,9 +73,8 @@ class Grid(NamedTuple):
     units_per_block: int
 
 
-def divide(method: Method, target: Target, threads: int, transposed: bool = False) -> Launch:
+def _divide(method: Method, target: Target, seconds: float, threads: int) -> Tasks:
     problem, config, arithmetic = method.problem, method.config, method.config.arithmetic
-    seconds = costs.seconds(problem, target, problem.batch_count * method.cycles)
     grid = _grid(method, target, threads, seconds)
     units = problem.batch_count * grid.row_blocks * grid.units_per_row
     tasks = task_count(units, seconds, threads)
@@ -95,10 +110,7 @@ def divide(method: Method, target: Target, threads: int, transposed: bool = Fals
         "tile": f"{config.heights[0]} x {config.width}",
         "block": f"{rows} x {min(columns, problem.n)} x {method.depth}",
     }
-    scratch = sums_offset + 2 * rows * sums_stride
-    return Launch(
-        problem, method.kernel, config, sizes, tasks, seconds, transposed, scratch, details=details
-    )
+    return Tasks(sizes, tasks, sums_offset + 2 * rows * sums_stride, details=details)
 
 
 def _grid(method: Method, target: Target, threads: int, seconds: float) -> Grid:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.routine import routine
 from gemmsmith.cpu.kernels.skinny.config import Config, Sizes
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
 from gemmsmith.cpu.kernels.vectors import transposed
 from gemmsmith.dtypes import DType
+from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import Index, Value, loop, minimum, when
 
 LARGEST_SQUARE = 8

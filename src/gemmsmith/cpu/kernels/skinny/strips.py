@@ -9,14 +9,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gemmsmith.cpu.family import SUM_BLOCK
-from gemmsmith.cpu.kernels.matrix import Matrix
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.skinny.blocks import Block, blocks_of, columns_to_line, for_each_tile
 from gemmsmith.cpu.kernels.skinny.config import Config, Sizes
 from gemmsmith.cpu.kernels.skinny.lookahead import UNROLL, Lookahead
 from gemmsmith.cpu.kernels.skinny.staging import Buffers, rows_of_a, stage
 from gemmsmith.cpu.kernels.task import Task
+from gemmsmith.tiles import SUM_BLOCK, Matrix
 from gemmsmith.tracer import (
     Index,
     Pointer,
@@ -47,7 +46,7 @@ def strips(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
                 sums = _either(in_out, part.out.matrix, sums)
             _multiply(config, sizes, part, buffers._replace(sums=sums))
             with when(~in_out):
-                finished = sums.to(batch.precision.acc.register)
+                finished = sums.to(batch.accumulator)
                 part.out.write_block(finished, part.rows, part.columns, config.arithmetic.lanes)
 
 

@@ -1,0 +1,1 @@
+"""Kernels for any maker's GPU, on operations that each back end lowers."""

@@ -1,0 +1,14 @@
+"""From a problem to the steps that compute it, in the same way for every back end.
+
+steps     a schedule: launches in stages, and the workspace that holds their temporaries
+protocols what a family, a rewrite and a back end are
+rewrites  ways to turn a problem into others
+choice    which family serves, and by which of its schedules
+"""
+
+from gemmsmith.schedule.protocols import Backend, Choice, Executable, Family, Solver
+from gemmsmith.schedule.steps import WORKSPACE, Schedule, Workspace
+
+__all__ = [
+    "WORKSPACE", "Backend", "Choice", "Executable", "Family", "Schedule", "Solver", "Workspace",
+]  # fmt: skip
