@@ -68,6 +68,11 @@ def like(device: str) -> Backend:
     return named(kind_of(device).stand_in or device)
 
 
+def home_of(device: str) -> str:
+    """Where arrays lie that it reads in place."""
+    return HOST if kind_of(device) is SIMULATOR else device
+
+
 def for_arrays(home: str, asked: str | None) -> str:
     """The device that multiplies arrays which lie on `home`."""
     if home == HOST:

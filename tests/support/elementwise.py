@@ -5,7 +5,8 @@ import ctypes
 import numpy as np
 
 from gemmsmith import dtypes
-from gemmsmith.cpu import jit, target
+from gemmsmith.cpu import target
+from gemmsmith.cpu.codegen import jit
 from gemmsmith.tracer import Pointer, loop, parameter, pointer_parameter
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cpu import jit, program
 from gemmsmith.cpu.backend import Cpu
+from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels.task import CACHE_LINE
+from gemmsmith.cpu.runtime import program
 from gemmsmith.cpu.target import NEON
 from gemmsmith.schedule import Workspace
 

@@ -14,6 +14,7 @@ from gemmsmith import dtypes
 from gemmsmith.arrays.numpy_arrays import NUMPY
 from gemmsmith.arrays.view import Library, View, dense_strides
 from gemmsmith.dtypes import DType
+from gemmsmith.problem import HOST
 
 _HOST_DEVICES = (1, 3)  # ordinary and pinned memory
 _CUDA_DEVICES = (2, 13)  # ordinary and managed memory
@@ -121,7 +122,7 @@ def _read(capsule: Any) -> tuple[View, bool]:
         strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
     else:
         strides = dense_strides(shape, list(range(len(shape))), dtype.itemsize)
-    device = "cpu" if tensor.device_type in _HOST_DEVICES else f"cuda:{tensor.device_id}"
+    device = HOST if tensor.device_type in _HOST_DEVICES else f"cuda:{tensor.device_id}"
     return View(tensor.data + tensor.byte_offset, shape, strides, dtype, device), writable
 
 
@@ -144,7 +145,7 @@ class DLPack(Library):
         return borrowed.view
 
     def allocator(self, result: View, like: Borrowed) -> Callable[[], Any]:
-        if result.device == "cpu":
+        if result.device == HOST:
             return NUMPY.allocator(result, None)
         namespace, device = _namespace(like.array), getattr(like.array, "device", None)
         if not hasattr(namespace, "empty") or not hasattr(namespace, result.dtype.name):
@@ -166,7 +167,7 @@ class DLPack(Library):
         return array.view.address if isinstance(array, Borrowed) else NUMPY.address(array)
 
     def copy(self, borrowed: Borrowed) -> Any:
-        if borrowed.view.device == "cpu":
+        if borrowed.view.device == HOST:
             copy = NUMPY.copy(borrowed.view.as_numpy())
             return Borrowed(borrowed.array, self, NUMPY.view(copy), copy, writable=False)
         namespace = _namespace(borrowed.array)
@@ -191,7 +192,7 @@ class DLPack(Library):
         return NUMPY.promote(left, right)
 
     def finisher(self, result: View, like: Borrowed) -> Callable[[Any], Any] | None:
-        if result.device != "cpu":
+        if result.device != HOST:
             return lambda borrowed: borrowed.array
         namespace = _namespace(like.array)
         return None if namespace is np else getattr(namespace, "from_dlpack", None)

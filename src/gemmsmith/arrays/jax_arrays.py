@@ -14,6 +14,7 @@ from gemmsmith import dtypes, precision
 from gemmsmith.arrays.dlpack import Borrowed, DLPack, borrow
 from gemmsmith.arrays.view import View
 from gemmsmith.dtypes import DType
+from gemmsmith.problem import HOST
 
 
 class Jax(DLPack):
@@ -42,7 +43,7 @@ class Jax(DLPack):
         return dtypes.of(jax.dtypes.canonicalize_dtype(common))
 
     def finisher(self, result: View, like: Borrowed) -> Callable[[Any], Any] | None:
-        if result.device == "cpu":
+        if result.device == HOST:
             return partial(jax.device_put, device=like.array.device)
         return super().finisher(result, like)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gemmsmith import precision
 from gemmsmith.dtypes import DType
-from gemmsmith.problem import Encoding
+from gemmsmith.problem import HOST, Encoding
 
 Probe = Callable[[Any], tuple[object, Any]]
 """Gives an array's signature and address. Equal signatures mean views that differ only in address,
@@ -27,7 +27,7 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: DType
-    device: str = "cpu"
+    device: str = HOST
     swapped: bool = False
     conjugated: bool = False
     negated: bool = False

@@ -14,7 +14,7 @@ import numpy as np
 
 from gemmsmith import cache, dtypes, tracer
 from gemmsmith.bench.cases import Case
-from gemmsmith.cpu import jit
+from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import DType, int64
 from gemmsmith.tracer import Variable, fma, loop, parameter, pointer_parameter

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from gemmsmith import forks
-from gemmsmith.cpu import jit
-from gemmsmith.cpu.chain import Chain
-from gemmsmith.cpu.kernels import adding, naive, packed, quantized, skinny, small, split_k
-from gemmsmith.cpu.launch import threads_for
-from gemmsmith.cpu.pool import own_scratch
-from gemmsmith.cpu.program import Program, trace
+from gemmsmith.cpu.codegen import jit
+from gemmsmith.cpu.kernels import adding, naive, packed, quant, skinny, small, split_k
+from gemmsmith.cpu.kernels.launch import threads_for
+from gemmsmith.cpu.runtime.chain import Chain
+from gemmsmith.cpu.runtime.pool import own_scratch
+from gemmsmith.cpu.runtime.program import Program, trace
 from gemmsmith.cpu.target import Target, host
 from gemmsmith.cpu.threads import get_num_threads
 from gemmsmith.problem import Problem, Sum
@@ -33,7 +33,7 @@ class Cpu(Backend):
         self.machine = target or host()
 
     def families_for(self, problem: Problem) -> Sequence[Family]:
-        return quantized.FAMILIES if quantized.is_needed(problem) else FAMILIES
+        return quant.FAMILIES if quant.is_needed(problem) else FAMILIES
 
     def add(self, problem: Sum) -> Schedule:
         return adding.schedule(problem, self.machine)

@@ -10,9 +10,9 @@ import numpy as np
 
 from gemmsmith import arrays, forks
 from gemmsmith.planning import handoff
-from gemmsmith.planning.call import Call, Probed, Repeat, Values, decline
 from gemmsmith.planning.options import OUT, A, B, Options
 from gemmsmith.planning.preparation import Prepared, prepare
+from gemmsmith.planning.ready_call import Call, Probed, Repeat, Values, decline
 
 MAX_CALLS = 1024
 

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from gemmsmith.arrays import NUMPY
 from gemmsmith.arrays.dlpack import Borrowed
-from gemmsmith.planning.call import Values
 from gemmsmith.planning.options import ALPHA, BIAS, OUT, A, B, Options
+from gemmsmith.planning.ready_call import Values
 from gemmsmith.problem import Encoded
 
 Multiply = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]

@@ -10,7 +10,7 @@ import numpy as np
 
 from gemmsmith import drafts, dtypes
 from gemmsmith.quant.formats import GGUF
-from gemmsmith.weights import gguf_layout, gguf_splits, places
+from gemmsmith.weights import gguf_layout, gguf_splits, transfers
 from gemmsmith.weights.gguf_layout import Kind, Stored
 from gemmsmith.weights.quantized import Quantized
 
@@ -115,9 +115,9 @@ def _stored(name: str, tensor: Any, kinds: Mapping[str, Kind]) -> Stored:
                 f"tensor {name!r} is {tensor.format}, which GGUF cannot hold: quantise it to one "
                 f"of {', '.join(GGUF)}, or save its .to_arrays() with safetensors or NumPy"
             )
-        blocks = places.to_numpy(tensor.to_arrays()["weight"])
+        blocks = transfers.to_numpy(tensor.to_arrays()["weight"])
         return Stored(kinds[tensor.format.upper()], tensor.shape, blocks.ravel())
-    array = places.to_numpy(tensor)
+    array = transfers.to_numpy(tensor)
     if array.dtype.name not in _PLAIN or not 1 <= array.ndim <= 4:
         raise TypeError(
             f"tensor {name!r} is {array.dtype} {array.shape}, but GGUF holds one to four axes of "

@@ -13,8 +13,8 @@ from gemmsmith import dtypes
 from gemmsmith.cpu.kernels.packed.prepacked import STORED_WORDS, PanelEncoding, padded_size
 from gemmsmith.cpu.kernels.packed.tiling import panel_shape
 from gemmsmith.cpu.target import host
-from gemmsmith.problem import Encoded, Storage
-from gemmsmith.weights import places
+from gemmsmith.problem import HOST, Encoded, Storage
+from gemmsmith.weights import transfers
 
 
 def pack(w: Any, /) -> Packed:
@@ -29,9 +29,9 @@ def pack(w: Any, /) -> Packed:
         raise TypeError("a quantised weight is packed already: pass it to matmul as it is")
     if isinstance(w, np.ma.MaskedArray):
         raise TypeError("a masked array cannot be packed: fill it first, with .filled(0)")
-    if (device := places.device_of(w)) != "cpu":
+    if (device := transfers.device_of(w)) != HOST:
         raise ValueError(f"pack is for the CPU, and w is on {device}: pass w to matmul as it is")
-    return Packed(places.to_numpy(w.resolve_conj() if places.is_tensor(w) else w))
+    return Packed(transfers.to_numpy(w.resolve_conj() if transfers.is_tensor(w) else w))
 
 
 class Packed(Encoded):
@@ -46,7 +46,7 @@ class Packed(Encoded):
         self._panel = panel_shape(dtype, host())
         words, columns = padded_size(self._panel, k, n)
         padded = (*batch, words * self._panel.numbers, columns)
-        data = places.aligned(math.prod(padded) * dtype.itemsize)
+        data = transfers.aligned(math.prod(padded) * dtype.itemsize)
         self._data = data.view(dtype.numpy).reshape(padded)
         for rows, stored in self._layers():
             part, block = w[..., rows, :], np.zeros_like(self._data[..., rows, :])
@@ -55,7 +55,7 @@ class Packed(Encoded):
 
         strides = (*self._data.strides[:-2], 0, 0)
         encoding = PanelEncoding(self._panel, math.prod(padded[-2:]) * dtype.itemsize)
-        self.storage = Storage(data.ctypes.data, w.shape, strides, dtype, "cpu", encoding)
+        self.storage = Storage(data.ctypes.data, w.shape, strides, dtype, HOST, encoding)
 
     @property
     def shape(self) -> tuple[int, ...]:

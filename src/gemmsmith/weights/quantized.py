@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
@@ -11,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith import dtypes
+from gemmsmith import backends, dtypes
 from gemmsmith.arrays import adopt
-from gemmsmith.cpu.kernels.quantized.expansion import expand_rows
+from gemmsmith.cpu.kernels.quant.expansion import expand_rows
 from gemmsmith.problem import MAX_ALIGNMENT, Encoded, Storage
 from gemmsmith.quant import PANEL, Encoding, Format
-from gemmsmith.weights import checkpoints, panels, places, quantizers
+from gemmsmith.weights import checkpoints, panels, quantizers, transfers
 from gemmsmith.weights.checkpoints import Source
 
 
@@ -36,7 +35,7 @@ class Quantized(Encoded):
         if not isinstance(format, Format):
             raise TypeError("make a Quantized with gemmsmith.quantize or Quantized.from_arrays")
         *batch, n, k = shape
-        encoding, view = Encoding(format, n, k, transposed), places.view_of(data)
+        encoding, view = Encoding(format, n, k, transposed), transfers.view_of(data)
         size = math.prod(batch) * encoding.nbytes
         is_flat = (view.shape, view.strides, view.dtype) == ((size,), (1,), dtypes.uint8)
         if not is_flat or view.address % MAX_ALIGNMENT or min(shape) < 1 or k % (format.block or 1):
@@ -76,8 +75,8 @@ class Quantized(Encoded):
         omitted. For experts, every array has one more axis in front.
         """
         name, like = checkpoints.checked_name(format), weight
-        weight = _matrices(places.to_numpy(weight))
-        others = [None if x is None else places.to_numpy(x) for x in (scales, zeros)]
+        weight = _matrices(transfers.to_numpy(weight))
+        others = [None if x is None else transfers.to_numpy(x) for x in (scales, zeros)]
         batch = weight.shape[:-2]
         if any(x is not None and x.shape[: len(batch)] != batch for x in others):
             raise ValueError(f"the weight has {batch[0]} experts, so scales and zeros must too")
@@ -128,12 +127,10 @@ class Quantized(Encoded):
 
     def to(self, device: Any) -> Quantized:
         """The weight on "cpu", "cuda" or "cuda:1". The simulator reads it from the host."""
-        name = "cpu" if str(device).startswith("sim:") else str(device)
-        if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-            raise ValueError(f"unknown device {device!r}; use 'cpu', 'cuda' or 'cuda:1'")
+        name = backends.home_of(str(device))
         if name == self.device:
             return self
-        data = places.place(self._host(), name, places.is_tensor(self._data))
+        data = transfers.place(self._host(), name, transfers.is_tensor(self._data))
         return Quantized(self._format, self._shape, data, self._encoding.transposed)
 
     def dequantize(self) -> Any:
@@ -147,7 +144,7 @@ class Quantized(Encoded):
         if isinstance(rows, slice):
             chosen = np.arange(*rows.indices(count))
         else:
-            chosen = places.to_numpy(rows)
+            chosen = transfers.to_numpy(rows)
             if isinstance(rows, tuple) or (chosen.size and chosen.dtype.kind not in "iu"):
                 raise TypeError(
                     "index a Quantized with an integer, a slice or an array of integers"
@@ -161,7 +158,7 @@ class Quantized(Encoded):
         if chosen.ndim:
             raise TypeError("experts are chosen one at a time, as in q[3]")
         start, size = int(chosen) * self._encoding.nbytes, self._encoding.nbytes
-        data = places.part(self._data, start, size)
+        data = transfers.part(self._data, start, size)
         return Quantized(self._format, self._shape[1:], data, self._encoding.transposed)
 
     def __len__(self) -> int:
@@ -177,24 +174,26 @@ class Quantized(Encoded):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = self._format, self._shape, self._host(), self._encoding.transposed
-        return _restore, (*state, self.device, places.is_tensor(self._data))
+        return _restore, (*state, self.device, transfers.is_tensor(self._data))
 
     def _require_upright(self, what: str) -> None:
         if self._encoding.transposed:
             raise ValueError(f"{what} needs the weight as it was quantised: take .T again")
 
     def _host(self) -> np.ndarray:
-        return places.to_numpy(self._data)
+        return transfers.to_numpy(self._data)
 
     def _beside(self, array: np.ndarray) -> Any:
-        return places.place(array, self.device, True) if places.is_tensor(self._data) else array
+        return (
+            transfers.place(array, self.device, True) if transfers.is_tensor(self._data) else array
+        )
 
     def _expand(self, rows: np.ndarray) -> np.ndarray:
         """Rows, numbered through all the experts."""
         n, k = self._shape[-2:]
         stored = rows // n * (n + -n % PANEL) + rows % n
         size = PANEL * self._format.row_bytes(k)
-        data, stored = places.panels_with(self._data, size, stored.ravel())
+        data, stored = transfers.panels_with(self._data, size, stored.ravel())
         return expand_rows(self._format, data, k, stored).reshape(*rows.shape, k)
 
 
@@ -208,7 +207,7 @@ def quantize(weight: Any, format: str, *, group_size: int | None = None) -> Quan
             By default all for int8, 128 for fp8 and int4, and 64 for nf4. GGUF's are fixed.
     """
     adopt(weight)  # It refuses a sparse array by name.
-    name, floats = checkpoints.checked_name(format), _matrices(places.to_numpy(weight))
+    name, floats = checkpoints.checked_name(format), _matrices(transfers.to_numpy(weight))
     if not (floats.dtype.kind == "f" or dtypes.of(floats.dtype).is_float):
         raise TypeError(
             f"quantize takes real floats, not {floats.dtype}; for weights that are quantised "
@@ -261,15 +260,15 @@ def _assemble(batch: tuple[int, ...], sources: Iterable[Source], like: Any) -> Q
     for expert, (format, n, k, parts_of) in enumerate(sources):
         size = Encoding(format, n, k, False).nbytes
         if expert == 0:
-            data = places.aligned(math.prod(batch) * size)
+            data = transfers.aligned(math.prod(batch) * size)
         panels.build(format, n, k, parts_of, out=data[expert * size :][:size])
-    placed = places.place(data, places.device_of(like), places.is_tensor(like))
+    placed = transfers.place(data, transfers.device_of(like), transfers.is_tensor(like))
     return Quantized(format, (*batch, n, k), placed)
 
 
 def _restore(
     format: Format, shape: Any, host: np.ndarray, transposed: bool, device: str, as_tensor: bool
 ) -> Quantized:
-    data = places.aligned(host.size)
+    data = transfers.aligned(host.size)
     data[:] = host
-    return Quantized(format, shape, places.place(data, device, as_tensor), transposed)
+    return Quantized(format, shape, transfers.place(data, device, as_tensor), transposed)

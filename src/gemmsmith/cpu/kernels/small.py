@@ -12,10 +12,10 @@ from typing import NamedTuple
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
 from gemmsmith.cpu.kernels.division import share, task_count
+from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.skinny.planning import best_way
 from gemmsmith.cpu.kernels.task import Task
-from gemmsmith.cpu.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Layout, Problem, Unsupported
 from gemmsmith.schedule import Family, Schedule

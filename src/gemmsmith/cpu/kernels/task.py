@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gemmsmith.cpu import atomics
+from gemmsmith.cpu.kernels import atomics
 from gemmsmith.dtypes import int64
 from gemmsmith.tracer import Index, Pointer, Value
 

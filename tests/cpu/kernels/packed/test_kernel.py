@@ -11,7 +11,8 @@ from support.reference import assert_product, check_product
 
 import gemmsmith as gs
 from gemmsmith import dtypes
-from gemmsmith.cpu import jit, target
+from gemmsmith.cpu import target
+from gemmsmith.cpu.codegen import jit
 
 # Between them: short and narrow tiles, several blocks each way, and K that ends inside a word.
 SHAPES = [(61, 83, 77), (53, 150, 1101), (5, 47, 259), (8, 17, 3)]

@@ -3,7 +3,7 @@
 Inside the kernel:
 
     kernel       the loops over blocks, layers of K and strips of rows
-    schedule     which thread takes which of them
+    sharing      which thread takes which of them
     strips       the tiles of a strip
     microkernel  the loop of one tile, and `amx` the same for Intel's matrix registers
     multipliers  the instruction at its heart, for each type

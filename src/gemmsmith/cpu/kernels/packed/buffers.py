@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gemmsmith.cpu.kernels.packed.config import Config, Sizes
 from gemmsmith.cpu.kernels.packed.panels import Panels, as_words, either, pack_lhs
 from gemmsmith.cpu.kernels.packed.prepacked import Prepacked, convert_panels
-from gemmsmith.cpu.kernels.packed.schedule import Block, Step
+from gemmsmith.cpu.kernels.packed.sharing import Block, Step
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
 from gemmsmith.dtypes import int64
 from gemmsmith.tiles import Matrix

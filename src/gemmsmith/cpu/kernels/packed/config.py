@@ -92,7 +92,7 @@ class Places(NamedTuple):
 
 
 class Division(NamedTuple):
-    """How the work is divided among tasks. `schedule.py` explains it."""
+    """How the work is divided among tasks. `sharing.py` explains it."""
 
     row_blocks: Size
     column_blocks: Size

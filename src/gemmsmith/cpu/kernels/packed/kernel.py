@@ -14,7 +14,7 @@ from gemmsmith.cpu.kernels.packed.config import Config, Sizes
 from gemmsmith.cpu.kernels.packed.microkernel import Strip, Sums
 from gemmsmith.cpu.kernels.packed.panels import pack_rhs
 from gemmsmith.cpu.kernels.packed.prepacked import Prepacked
-from gemmsmith.cpu.kernels.packed.schedule import blocks_of, steps_of
+from gemmsmith.cpu.kernels.packed.sharing import blocks_of, steps_of
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.routine import routine
 from gemmsmith.cpu.kernels.task import Task

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gemmsmith.cpu.kernels.packed.config import UNROLL, Config
-from gemmsmith.cpu.kernels.packed.schedule import Step
+from gemmsmith.cpu.kernels.packed.sharing import Step
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.vectors import prefetch

@@ -6,6 +6,7 @@ from functools import partial
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.division import padded
+from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.packed import blocking, estimate
 from gemmsmith.cpu.kernels.packed.blocking import Grid
 from gemmsmith.cpu.kernels.packed.config import Config, Places, Sizes
@@ -13,7 +14,6 @@ from gemmsmith.cpu.kernels.packed.kernel import packed
 from gemmsmith.cpu.kernels.packed.prepacked import STORED_WORDS
 from gemmsmith.cpu.kernels.packed.tiling import configure
 from gemmsmith.cpu.kernels.task import CACHE_LINE
-from gemmsmith.cpu.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Layout, Problem
 from gemmsmith.tiles import SUM_BLOCK

@@ -14,12 +14,12 @@ from gemmsmith.cpu.kernels.division import (
     padded,
     task_count,
 )
+from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.skinny.config import Sizes
 from gemmsmith.cpu.kernels.skinny.dots import dots
 from gemmsmith.cpu.kernels.skinny.methods import BLOCK_ROWS, Method, by_dots, by_strips
 from gemmsmith.cpu.kernels.skinny.staging import LARGEST_SQUARE
 from gemmsmith.cpu.kernels.task import CACHE_LINE
-from gemmsmith.cpu.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem
 from gemmsmith.schedule import Schedule

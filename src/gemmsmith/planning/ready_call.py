@@ -50,7 +50,7 @@ class Call:
             self._finish = library.finisher(result, like)
         else:
             self._claim = out_library.claim
-            self._lender = out_library.lender if result.device == "cpu" else decline
+            self._lender = out_library.lender if result.device == HOST else decline
             self._neighbours = _neighbours(prepared)
         self.needs_gradient = any(view.needs_gradient for view in prepared.views if view)
         is_simple = len(values) == EXTRAS and not (callable(epilogue) or self.needs_gradient)

@@ -14,12 +14,12 @@ from functools import cache
 from typing import Any
 
 from gemmsmith import forks
-from gemmsmith.cpu import jit
-from gemmsmith.cpu.jobs import Job, run_task
+from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels.product import FIRST_SCALAR
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
-from gemmsmith.cpu.pool import shared_pool
-from gemmsmith.cpu.program import Program, apart
+from gemmsmith.cpu.runtime.jobs import Job, run_task
+from gemmsmith.cpu.runtime.pool import shared_pool
+from gemmsmith.cpu.runtime.program import Program, apart
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64, uint8
 from gemmsmith.tracer import (

@@ -15,13 +15,13 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from gemmsmith.cpu import jit
-from gemmsmith.cpu.jobs import Job
+from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels import product
+from gemmsmith.cpu.kernels.launch import Launch, Tasks, threads_for
 from gemmsmith.cpu.kernels.product import FIRST_SCALAR, Signature, words
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
-from gemmsmith.cpu.launch import Launch, Tasks, threads_for
-from gemmsmith.cpu.pool import OWN_SCRATCH_BYTES, own_scratch, shared_pool
+from gemmsmith.cpu.runtime.jobs import Job
+from gemmsmith.cpu.runtime.pool import OWN_SCRATCH_BYTES, own_scratch, shared_pool
 from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import int64, uint8
 from gemmsmith.problem import Result

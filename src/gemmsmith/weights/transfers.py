@@ -10,6 +10,7 @@ import numpy as np
 
 from gemmsmith import arrays, dtypes
 from gemmsmith.arrays import View
+from gemmsmith.problem import HOST
 from gemmsmith.quant import PANEL
 
 ALIGNMENT = 64
@@ -61,7 +62,7 @@ def place(host: np.ndarray, device: str, as_tensor: bool) -> Any:
         dtype = dtypes.of(host.dtype)
         bits = host.view(dtypes.SIGNED[dtype.itemsize].numpy)
         return torch.from_numpy(bits).view(getattr(torch, dtype.name)).to(device)
-    if device == "cpu":
+    if device == HOST:
         return host
     from gemmsmith.cuda.driver import DeviceArray
 

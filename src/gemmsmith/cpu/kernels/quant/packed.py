@@ -10,7 +10,7 @@ from gemmsmith.cpu.kernels.packed import config as dense
 from gemmsmith.cpu.kernels.packed import kernel, planning
 from gemmsmith.cpu.kernels.packed.panels import Panels
 from gemmsmith.cpu.kernels.product import Product
-from gemmsmith.cpu.kernels.quantized.weights import VectorPanel, ask_for, groups_of, rounds_weights
+from gemmsmith.cpu.kernels.quant.weights import VectorPanel, ask_for, groups_of, rounds_weights
 from gemmsmith.cpu.kernels.routine import routine
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.target import Target

@@ -12,7 +12,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from gemmsmith.cpu import atomics, jit, jobs, threads
+from gemmsmith.cpu import threads
+from gemmsmith.cpu.codegen import jit
+from gemmsmith.cpu.kernels import atomics
+from gemmsmith.cpu.runtime import jobs
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int32, int64
 from gemmsmith.tracer import Pointer, constant, minimum, native, pointer_parameter, stack, when

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from gemmsmith.cpu import jit, target
+from gemmsmith.cpu import target
+from gemmsmith.cpu.codegen import jit
 from gemmsmith.dtypes import float32, int64, uint8
 from gemmsmith.quant import Format, Panel, decode
 from gemmsmith.quant.decoding import OCTET

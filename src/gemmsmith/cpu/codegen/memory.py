@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from string import Template
 
-from gemmsmith.cpu.lowering_text import Typed, Writer, spell, suffix
+from gemmsmith.cpu.codegen.text import Typed, Writer, spell, suffix
 from gemmsmith.tracer.ir import Op, Type
 
 # Where no instruction masks, LLVM would write a branch for every lane of every access, which is

@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from gemmsmith import cache as disk
 from gemmsmith import forks
-from gemmsmith.cpu import lowering
+from gemmsmith.cpu.codegen import lowering
 from gemmsmith.cpu.target import Target
 from gemmsmith.tracer import tracing
 

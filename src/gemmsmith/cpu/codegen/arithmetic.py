@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gemmsmith.cpu.lowering_text import FLOATS, Typed, Writer, literal, spell, suffix, vector_of
+from gemmsmith.cpu.codegen.text import FLOATS, Typed, Writer, literal, spell, suffix, vector_of
 from gemmsmith.dtypes import bool_, float16, float32
 from gemmsmith.tracer.ir import Op, Type
 

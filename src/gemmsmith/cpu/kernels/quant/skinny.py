@@ -11,9 +11,9 @@ import operator
 from functools import reduce
 
 from gemmsmith.cpu.kernels.product import Product
-from gemmsmith.cpu.kernels.quantized import streaming
-from gemmsmith.cpu.kernels.quantized.streaming import Config, Sizes, tiles_of
-from gemmsmith.cpu.kernels.quantized.weights import groups_of, rounds_weights
+from gemmsmith.cpu.kernels.quant import streaming
+from gemmsmith.cpu.kernels.quant.streaming import Config, Sizes, tiles_of
+from gemmsmith.cpu.kernels.quant.weights import groups_of, rounds_weights
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem, Unsupported

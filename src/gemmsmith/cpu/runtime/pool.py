@@ -9,8 +9,10 @@ from functools import cache, partial
 from typing import Any
 
 from gemmsmith import forks
-from gemmsmith.cpu import jit, openmp, system, workers
+from gemmsmith.cpu import system
+from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels.task import CACHE_LINE
+from gemmsmith.cpu.runtime import openmp, workers
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64
 from gemmsmith.tracer import Pointer, pointer_parameter

@@ -5,7 +5,7 @@ packed  many rows: weights are decoded into the panels of the packed family
 int8    any number of rows, if the caller permits: activations are rounded, and meet the codes
 """
 
-from gemmsmith.cpu.kernels.quantized import int8, packed, skinny
+from gemmsmith.cpu.kernels.quant import int8, packed, skinny
 from gemmsmith.problem import Problem
 from gemmsmith.quant import Encoding
 from gemmsmith.quant.orientation import weights_on_the_right

@@ -7,7 +7,7 @@ from support.elementwise import elementwise, machines
 from support.guard import guarded
 
 from gemmsmith import dtypes, tracer
-from gemmsmith.cpu import jit
+from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.target import NAMED
 from gemmsmith.dtypes import float32, int64
 from gemmsmith.tracer import iota, loop, parameter, pointer_parameter

@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmsmith.cpu.kernels.costs import CYCLE
+from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
-from gemmsmith.cpu.kernels.quantized.weights import VectorPanel, ask_for
+from gemmsmith.cpu.kernels.quant.weights import VectorPanel, ask_for
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
-from gemmsmith.cpu.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import int64
 from gemmsmith.problem import Problem

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, cast
 
-from gemmsmith.cpu import atomics
+from gemmsmith.cpu.kernels import atomics
 from gemmsmith.cpu.kernels.product import words
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.dtypes import int32, int64, uint8

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gemmsmith.cpu import atomics, jobs, scheduling
+from gemmsmith.cpu.kernels import atomics
 from gemmsmith.cpu.kernels.task import CACHE_LINE
+from gemmsmith.cpu.runtime import affinity, jobs
 from gemmsmith.cpu.threads import MAX_THREADS
 from gemmsmith.dtypes import bool_, int32, int64
 from gemmsmith.tracer import (
@@ -87,7 +88,7 @@ def serve(base: Pointer, thread: Value, alarm: Value) -> None:
 
         seen.value = atomics.load(board.notice)
         # Linux may wake a thread on its waker's core, and take many milliseconds to part them.
-        scheduling.leave_core(atomics.load(board.caller_core))
+        affinity.leave_core(atomics.load(board.caller_core))
         _wake_followers(base, thread, seen.value & 0xFFFF)
         with when(atomics.add(board.gate, 1) >= _OPEN):
             # A worker joins no later job than it saw, since it has yet to wake others for that.
@@ -140,7 +141,7 @@ def launch(base: Pointer, frame: Pointer, progress: Pointer) -> None:
 def _post(board: Board, frame: Pointer, first_task: Value) -> None:
     board.next_task.store(first_task)
     board.frame.store(frame.address.to(int64))
-    board.caller_core.store(scheduling.current_core())
+    board.caller_core.store(affinity.current_core())
     board.float_mode.store(jobs.float_mode())
     notice = (board.notice.load() | 0xFFFF) + 1 + jobs.of(frame).threads
     board.open_job.store(notice)

@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import gemmsmith as gs
-from gemmsmith.cpu import atomics, openmp
 from gemmsmith.cpu import threads as limits
-from gemmsmith.cpu.launch import Launch, Tasks
-from gemmsmith.cpu.program import Program
+from gemmsmith.cpu.kernels import atomics
+from gemmsmith.cpu.kernels.launch import Launch, Tasks
+from gemmsmith.cpu.runtime import openmp
+from gemmsmith.cpu.runtime.program import Program
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64
 from gemmsmith.tracer import when

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gemmsmith.cpu import jit
+from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int32, int64
 from gemmsmith.tracer import Type, native, pointer_parameter
@@ -73,7 +73,7 @@ FRAGMENTED = """
 import ctypes, mmap, sys
 import numpy as np
 from gemmsmith import dtypes, tracer
-from gemmsmith.cpu import jit
+from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.target import host
 
 def body():

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gemmsmith.cpu import lowering_arithmetic, lowering_memory
-from gemmsmith.cpu.lowering_text import Module, Typed, Writer, literal, spell, vector_of
+from gemmsmith.cpu.codegen import arithmetic, memory
+from gemmsmith.cpu.codegen.text import Module, Typed, Writer, literal, spell, vector_of
 from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import bfloat16, float16, float32, int32, int64
 from gemmsmith.tracer import Dialect
@@ -182,8 +182,8 @@ def _true_type(type: Type) -> str:
 
 
 _RULES: dict[str, Callable] = {
-    **lowering_arithmetic.RULES,
-    **lowering_memory.RULES,
+    **arithmetic.RULES,
+    **memory.RULES,
     "constant": lambda out, op: literal(op.attrs["value"], op.type),
     "select": lambda out, op, mask, x, y: out.select(mask, x, y),
     "bitcast": _bitcast,

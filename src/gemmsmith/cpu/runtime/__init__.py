@@ -1,0 +1,1 @@
+"""Running compiled schedules: their frames and tables, and the pool of threads."""
