@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -125,8 +125,7 @@ class Matrix:
                 evens = [2 * lane + (2 * lane >= lanes) for lane in range(lanes)]
                 stored = shuffle(first.load(lanes), (first + (lanes - 1)).load(lanes), evens)
             else:
-                places = (self.address(row, column + lane) for lane in range(lanes))
-                stored = vector([self._read(place, 1, mask) for place in places])
+                stored = vector([self._read(x, 1, mask) for x in self._each(row, column, lanes)])
         elif self.has_contiguous_rows:
             stored = first.load(lanes, mask=_below(count, lanes))
         else:
@@ -152,8 +151,8 @@ class Matrix:
         if self.has_contiguous_rows:
             self._write(first, stored, mask if count is None else _below(count, stored.lanes))
         elif count is None:
-            for i, element in enumerate(stored):
-                self._write(self.address(row, column + i), element, mask)
+            for place, element in zip(self._each(row, column, stored.lanes), stored, strict=True):
+                self._write(place, element, mask)
         else:
             spilled = stack(first.dtype, stored.lanes)
             spilled.store(stored)
@@ -166,6 +165,12 @@ class Matrix:
         for dtype in self.conversions:
             value = (_float8_widened(value) if dtype is float32 else value).to(dtype)
         return value
+
+    def _each(self, row: Index, column: Index, lanes: int) -> Iterator[Pointer]:
+        """A CPU adds a multiple of the stride within an access. On a GPU it takes registers."""
+        first, step = self.address(row, column), self.column_stride
+        for i in range(lanes):
+            yield self.address(row, column + i) if self.align else first.shifted(i * step)
 
     def _read(self, first: Pointer, lanes: int, mask: Value | None) -> Value:
         dtype = first.dtype

@@ -11,7 +11,9 @@ from gemmsmith.schedule.rewrites import SplitK, Transpose
 
 
 def _of_parts(problem: Problem, target: Target) -> list[Schedule]:
-    return skinny.FAMILY.schedules(problem, target) + packed.FAMILY.schedules(problem, target)
+    """Estimates are good to a tenth, and within that it is safer to read operands in place."""
+    (in_place,), (packing,) = (x.FAMILY.schedules(problem, target) for x in (skinny, packed))
+    return [packing if packing.seconds < 0.9 * in_place.seconds else in_place]
 
 
 def _objection(problem: Problem, target: Target) -> str | None:
