@@ -1,4 +1,4 @@
-"""Print the errors of each precision mode against float64, as docs/pipelined.md has them.
+"""Print the errors of each precision mode against float64, as docs/performance.md has them.
 
 With no argument the products run on the simulator. Name other devices to use those: `cuda`.
 """

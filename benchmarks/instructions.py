@@ -1,7 +1,7 @@
 """Count the machine instructions in `pipelined`'s main loop, beside Triton's for the same tile.
 
 It needs no GPU, but needs `pip install triton` and the `test` extra. It prints the table in
-docs/pipelined.md. Both kernels go through the same `ptxas`.
+docs/performance.md. Both kernels go through the same `ptxas`.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Time a 256 x 256 x 256 product on the simulator, for the table in docs/simulator.md.
+"""Time a 256 x 256 x 256 product on the simulator, for the table in docs/performance.md.
 
 The first run includes reading the PTX. The data is normally distributed, so that no sum is exact.
 """
