@@ -59,16 +59,13 @@ class _Mapping:
         memory = np.asarray(SimpleNamespace(__array_interface__=interface))
         self.items = {size: memory.view(carrier) for size, carrier in CARRIERS.items()}
         # A log, not a flag for each byte: the region may be far larger than what is touched.
-        self._stores: list[tuple[np.ndarray, int]] = []
+        self.stores: list[tuple[np.ndarray, int]] = []
         self._written = np.array([-1])
 
-    def record(self, addresses: np.ndarray, size: int) -> None:
-        self._stores.append((addresses, size))
-
     def unwritten(self, addresses: np.ndarray, size: int) -> np.ndarray:
-        if self._stores:
-            logged = [(starts[:, None] + np.arange(n)).ravel() for starts, n in self._stores]
-            self._written, self._stores = np.unique(np.concatenate([self._written, *logged])), []
+        if self.stores:
+            logged = [(starts[:, None] + np.arange(n)).ravel() for starts, n in self.stores]
+            self._written, self.stores = np.unique(np.concatenate([self._written, *logged])), []
         wanted = addresses[:, None] + np.arange(size)
         return self._written[np.searchsorted(self._written, wanted, side="right") - 1] != wanted
 
@@ -96,7 +93,7 @@ class GlobalMemory:
         for mapping, part in list(self._locate(threads, addresses, size, self._writable)):
             mapping.items[size][(addresses[part] - mapping.base) // size] = items[part]
             if not mapping.region.initialised:
-                mapping.record(addresses[part], size)
+                mapping.stores.append((addresses[part], size))
 
     def _locate(
         self, threads: np.ndarray, addresses: np.ndarray, size: int, mappings: list[_Mapping]

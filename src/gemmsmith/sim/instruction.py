@@ -12,6 +12,7 @@ from .errors import Invalid
 from .parser import BITS, Scope, Statement, split_operands
 from .slots import STORAGE, Slots, integer
 
+Array = np.ndarray
 _ADDRESS = re.compile(r"\[\s*([\w$%]+)\s*(?:\+([^\]]*)|(-[^\]]*))?\]")
 
 
@@ -51,7 +52,7 @@ class Step:
 class Formula(NamedTuple):
     """An instruction that maps each thread's operands, as unsigned bits, to one result."""
 
-    run: Callable[..., np.ndarray]
+    run: Callable[..., Array]
     result: str
     sources: tuple[str, ...]
 
@@ -63,14 +64,14 @@ def number_type(type_: str) -> np.dtype:
     return STORAGE[BITS[type_]]
 
 
-def typed(function: Callable[..., np.ndarray], result: str, *sources: str) -> Formula:
+def typed(function: Callable[..., Array], result: str, *sources: str) -> Formula:
     """The formula for a function of numbers, not of bits."""
     views = [number_type(source) for source in sources]
     storage = STORAGE[BITS[result]]
     if number_type(result) == storage and all(view.kind in "ub" for view in views):
         return Formula(function, result, sources)
 
-    def run(*values: np.ndarray) -> np.ndarray:
+    def run(*values: Array) -> Array:
         return function(*map(np.ndarray.view, values, views)).view(storage)
 
     return Formula(run, result, sources)
@@ -99,6 +100,10 @@ class Opcode:
             return modifier
         raise self.unknown()
 
+    def need_all(self, *modifiers: str) -> None:
+        for modifier in modifiers:
+            self.need(modifier)
+
     def ignore(self, *options: str) -> None:
         self.modifiers = [modifier for modifier in self.modifiers if modifier not in options]
 
@@ -119,7 +124,7 @@ class Address(NamedTuple):
     slot: int
     offset: int
 
-    def of(self, base: np.ndarray) -> np.ndarray:
+    def of(self, base: Array) -> Array:
         """The addresses, given the slot's values."""
         if self.offset:
             base = base + base.dtype.type(self.offset)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -100,20 +100,25 @@ class Report:
     @cached_property
     def lines(self) -> tuple[Line, ...]:
         """Every instruction that was reached, kernel by kernel, in the order of the text."""
-        merged: dict[tuple[Kernel, int], Line] = {}
+        executions: Counter[tuple[Kernel, int]] = Counter()
         for tally in self._tallies:
-            for (start, end), executions in sorted(tally.runs.items()):
-                for index in range(start, end):
-                    line = _line(tally, index, executions)
-                    if earlier := merged.get((tally.kernel, index)):
-                        line = replace(
-                            earlier,
-                            executions=earlier.executions + line.executions,
-                            bank_conflicts=earlier.bank_conflicts + line.bank_conflicts,
-                            sectors=earlier.sectors + line.sectors,
-                        )
-                    merged[tally.kernel, index] = line
-        return tuple(merged.values())
+            for (start, end), count in sorted(tally.runs.items()):
+                executions.update({(tally.kernel, index): count for index in range(start, end)})
+        return tuple(self._line(*place, count) for place, count in executions.items())
+
+    def _line(self, kernel: Kernel, index: int, executions: int) -> Line:
+        tallies = [tally for tally in self._tallies if tally.kernel is kernel]
+        statement = kernel.statements[index]
+        guard = f"@{statement.guard} " if statement.guard else ""
+        return Line(
+            number=statement.line,
+            opcode=statement.opcode,
+            text=" ".join(f"{guard}{statement.opcode} {statement.operands}".split()),
+            executions=executions,
+            bank_conflicts=sum(tally.conflicts[index] for tally in tallies),
+            sectors=sum(tally.loads[index] + tally.stores[index] for tally in tallies),
+            banks=next((tally.banks[index] for tally in tallies if index in tally.banks), None),
+        )
 
     def __repr__(self) -> str:
         return (
@@ -121,17 +126,3 @@ class Report:
             f"bank_conflicts={self.bank_conflicts}, "
             f"load_sectors={self.load_sectors}, store_sectors={self.store_sectors})"
         )
-
-
-def _line(tally: Tally, index: int, executions: int) -> Line:
-    statement = tally.kernel.statements[index]
-    guard = f"@{statement.guard} " if statement.guard else ""
-    return Line(
-        number=statement.line,
-        opcode=statement.opcode,
-        text=" ".join(f"{guard}{statement.opcode} {statement.operands}".split()),
-        executions=executions,
-        bank_conflicts=tally.conflicts[index],
-        sectors=tally.loads[index] + tally.stores[index],
-        banks=tally.banks.get(index),
-    )

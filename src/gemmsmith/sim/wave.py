@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -46,7 +47,8 @@ class Wave:
         self.scheduler = Scheduler(program, threads)
         self.clocks = Clocks(threads, async_proxy=program.needs.async_proxy)
         self.shared = SharedMemory(threads, self.clocks, program.needs.smallest_shared_write)
-        self.barriers: dict[int, NamedBarrier] = {}
+        new_barrier = partial(NamedBarrier, len(threads.blocks), self.clocks, self.scheduler)
+        self.barriers: dict[int, NamedBarrier] = defaultdict(new_barrier)
         self.cluster_barrier = ClusterBarrier(self.clocks, self.scheduler)
         self.mbarriers = MBarriers(self.shared)
         self.groups: dict[Queue, Groups] = defaultdict(lambda: Groups(self.size))
@@ -57,11 +59,8 @@ class Wave:
         """Start a new moment, for an access that others must be ordered with."""
         return self.clocks.tick(self.step.line)
 
-    def barrier(self, number: int) -> NamedBarrier:
-        if number not in self.barriers:
-            blocks = len(self.threads.blocks)
-            self.barriers[number] = NamedBarrier(blocks, self.clocks, self.scheduler)
-        return self.barriers[number]
+    def commit(self, queue: Queue, lanes: Lanes) -> None:
+        self.groups[queue].commit(lanes, self.clocks.now)
 
     def run(self) -> None:
         try:

@@ -20,9 +20,8 @@ class WgmmaRegisters:
             clash = clash or not set(step.reads).isdisjoint(wgmma.writes)
             if clash and times[lanes.warps].any():
                 message = f"a register of the wgmma at line {wgmma.line} is used before its wait"
-                raise Fault(
-                    Kind.MISSING_WAIT, message, lanes.where(times.repeat(32) > 0).threads[0]
-                )
+                early = lanes.where(times.repeat(32) > 0)
+                raise Fault(Kind.MISSING_WAIT, message, early.threads[0])
         for slot in step.writes:
             self._unfenced[slot] = self._unfenced.get(slot, False) | lanes.warp_mask
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..global_memory import Loaded, as_bytes
-from ..instruction import Instruction, Role, Step, number_type
+from ..instruction import Array, Instruction, Role, Step, number_type
 from ..lanes import Lanes
 from ..parser import BITS
 from ..registers import Twinned
@@ -16,8 +16,6 @@ from ..wave import Wave
 from . import spaces
 from .memory import to_registers
 from .table import INSTRUCTIONS, defines
-
-Array = np.ndarray
 
 
 def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import Fault, Invalid, Kind
 from ..floats import FORMATS
 from ..global_memory import Loaded, check_alignment
-from ..instruction import Address, Instruction, Role, Step
+from ..instruction import Address, Array, Instruction, Role, Step
 from ..lanes import Lanes
 from ..mbarriers import MBarrier
 from ..ordering import Queue
@@ -23,7 +23,6 @@ from ..wave import Wave
 from . import spaces
 from .table import INSTRUCTIONS, defines
 
-Array = np.ndarray
 _SPACES = ("global", "shared::cta", "shared::cluster")
 
 
@@ -53,6 +52,13 @@ class _Issuer(NamedTuple):
         check_alignment(np.array([self.thread]), np.array([start]), align, "shared")
         addresses = swizzled(start + np.arange(0, nbytes, 16), swizzle)
         return self.wave.shared.locate(self.each(addresses), addresses, 16, cluster=remote)
+
+    def read(self, chunks: Array, agent: int) -> Loaded:
+        """Chunks of its own block's shared memory, which must outlive the copy."""
+        wave, thread = self
+        value = wave.shared.read_async(thread, self.known(), chunks, agent)
+        wave.shared.visits[wave.threads.block[thread], agent] = wave.clocks.now
+        return value
 
     def mbarrier(self, offset: int) -> MBarrier:
         return self.wave.mbarriers.find(offset, self.thread, np.array([self.thread // 32]))
@@ -203,12 +209,10 @@ def _copy_out(ins: Instruction, tensor: bool) -> Step:
         find, reads = _plain_operand(ins, target, size[0])
 
     def copy(issuer: _Issuer) -> None:
-        wave, thread = issuer
         span = find(issuer)
         chunks = span.chunks(issuer, issuer.address(source))
-        agent = int(wave.clocks.agent(Queue.BULK_STORE, thread // 32))
-        span.store(issuer, wave.shared.read_async(thread, issuer.known(), chunks, agent))
-        wave.shared.visits[wave.threads.block[thread], agent] = wave.clocks.now
+        agent = int(issuer.wave.clocks.agent(Queue.BULK_STORE, issuer.thread // 32))
+        span.store(issuer, issuer.read(chunks, agent))
 
     return _for_each_thread(ins, copy, [source.slot, *reads])
 
@@ -225,18 +229,13 @@ def _copy_in(ins: Instruction, tensor: bool, *, remote: bool, from_shared: bool)
         find, reads = _plain_operand(ins, texts[1], texts[2])
 
     def copy(issuer: _Issuer) -> None:
-        wave, thread = issuer
         span = find(issuer)
         chunks = span.chunks(issuer, issuer.address(target), remote=remote)
         where = np.array([issuer.address(signal)])
-        offset = int(wave.shared.locate(issuer.each(where), where, 8, cluster=remote)[0])
+        offset = int(issuer.wave.shared.locate(issuer.each(where), where, 8, cluster=remote)[0])
         if from_shared:
-            source, agent = (
-                span.chunks(issuer, int(span.addresses[0])),
-                issuer.mbarrier(offset).agent,
-            )
-            value = wave.shared.read_async(thread, issuer.known(), source, agent)
-            wave.shared.visits[wave.threads.block[thread], agent] = wave.clocks.now
+            source = span.chunks(issuer, int(span.addresses[0]))
+            value = issuer.read(source, issuer.mbarrier(offset).agent)
         else:
             value = span.load(issuer)
         _deliver(issuer, chunks, offset, value, issuer.value(mask[0]) if mask else None)

@@ -6,13 +6,11 @@ import numpy as np
 
 from ..errors import Fault, Kind
 from ..geometry import REGISTERS_PER_BLOCK
-from ..instruction import Instruction, Role, Step
+from ..instruction import Array, Instruction, Role, Step
 from ..lanes import Lanes
 from ..wave import Wave
 from .spaces import SCOPES
 from .table import INSTRUCTIONS, defines
-
-Array = np.ndarray
 
 
 @defines(INSTRUCTIONS, "bra")
@@ -67,7 +65,7 @@ def _barrier(ins: Instruction) -> Step:
                 message = f"barrier {number} for {threads} threads: there are 16, for whole warps"
                 raise Fault(Kind.ILLEGAL, message, these.threads[0])
             warps = threads // 32 if count else None
-            wave.barrier(number).arrive(wave.step, these, warps, wait=waits)
+            wave.barriers[number].arrive(wave.step, these, warps, wait=waits)
 
     reads = [ins.source(name, "u32"), ins.source(count or "0", "u32")]
     role = Role.CONTROL if waits else Role.EFFECT
@@ -147,8 +145,7 @@ def _set_registers(ins: Instruction) -> Step:
     """A warpgroup that asks for more registers waits until others of its block give them up."""
     ins.only_sm_90a()
     ins.need("inc", "dec")
-    for modifier in ("sync", "aligned", "u32"):
-        ins.need(modifier)
+    ins.need_all("sync", "aligned", "u32")
     count = ins.constant(ins.operands(1)[0], range(24, 257, 8))
 
     def run(wave: Wave, lanes: Lanes) -> None:

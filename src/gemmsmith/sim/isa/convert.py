@@ -7,14 +7,13 @@ import numpy as np
 
 from ..errors import Invalid
 from ..floats import FORMATS, ROUND, sum_to_odd
-from ..instruction import Formula, Instruction, Opcode, Role, Step, number_type
+from ..instruction import Array, Formula, Instruction, Opcode, Role, Step, number_type
 from ..parser import BITS
 from ..slots import STORAGE
 from .floating import saturated
 from .integer import NUMBERS, UNTYPED
 from .table import INSTRUCTIONS, defines
 
-Array = np.ndarray
 _INTEGERS = ("u8", "s8", *NUMBERS)
 _FLOAT8_PAIRS = ("e4m3x2", "e5m2x2")
 _TYPES = (*_INTEGERS, "f16", "bf16", "f32", "f64", "tf32", "f16x2", "bf16x2", *_FLOAT8_PAIRS)

@@ -5,12 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from ..floats import FORMATS, ROUND, fma32, fma64, sum_to_odd
-from ..instruction import Formula, Opcode, typed
+from ..instruction import Array, Formula, Opcode, typed
 from ..parser import BITS
 from .integer import COMPARISONS, with_predicate
 from .table import FLOAT_FORMULAS, INTEGER_FORMULAS, defines
 
-Array = np.ndarray
 TYPES = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
 
 
@@ -130,16 +129,12 @@ def _extreme(op: Opcode) -> Formula:
     return _by_float64(op, type_, pick, 2)
 
 
-def _sign_bits(type_: str) -> int:
-    return 0x80008000 if type_.endswith("x2") else 1 << BITS[type_] - 1
-
-
 @defines(FLOAT_FORMULAS, "neg", "abs")
 def _sign(op: Opcode) -> Formula:
     type_ = _type(op)
     if "ftz" in op.modifiers:
         return _by_float64(op, type_, np.negative if op.name == "neg" else np.abs, 1)
-    sign = _sign_bits(type_)
+    sign = 0x80008000 if type_.endswith("x2") else 1 << BITS[type_] - 1
     run = (lambda a: a ^ sign) if op.name == "neg" else (lambda a: (a | sign) ^ sign)
     return Formula(run, type_, (type_,))
 

@@ -7,9 +7,9 @@ of several warps side by side.
 
 import numpy as np
 
+from ..instruction import Array
 from ..tensor_core import decode
 
-Array = np.ndarray
 ACCUMULATORS = {"f16": np.float16, "f32": np.float32, "f64": np.float64, "s32": np.int32}
 ELEMENT_BITS = {"f64": 64, "tf32": 32, "f16": 16, "bf16": 16}
 ELEMENT_BITS |= dict.fromkeys(("s8", "u8", "e4m3", "e5m2"), 8)

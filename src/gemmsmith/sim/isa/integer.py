@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..instruction import Formula, Opcode, number_type, typed
+from ..instruction import Array, Formula, Opcode, number_type, typed
 from ..parser import BITS
 from .table import INTEGER_FORMULAS, defines
 
-Array = np.ndarray
 SIGNED = ("s16", "s32", "s64")
 NUMBERS = ("u16", "u32", "u64", *SIGNED)
 UNTYPED = ("b16", "b32", "b64")
@@ -75,36 +74,24 @@ def _quotient(a: Array, b: Array) -> Array:
     return quotient if b.all() else np.where(b == 0, ~a.dtype.type(0), quotient)
 
 
-_BINARY: dict[str, Callable[[Array, Array], Array]] = {
-    "div": _quotient,
-    "rem": np.fmod,
-    "min": np.minimum,
-    "max": np.maximum,
+# Those whose operands and result have one type: the function, its operands, and their types.
+_PLAIN: dict[str, tuple[Callable[..., Array], int, tuple[str, ...]]] = {
+    "div": (_quotient, 2, NUMBERS),
+    "rem": (np.fmod, 2, NUMBERS),
+    "min": (np.minimum, 2, NUMBERS),
+    "max": (np.maximum, 2, NUMBERS),
+    "neg": (np.negative, 1, SIGNED),
+    "abs": (np.abs, 1, SIGNED),
+    "not": (np.invert, 1, ("pred", *UNTYPED)),
+    **{name: (function, 2, ("pred", *UNTYPED)) for name, function in _LOGIC.items()},
 }
 
 
-@defines(INTEGER_FORMULAS, *_BINARY)
-def _binary(op: Opcode) -> Formula:
-    type_ = op.need(*NUMBERS)
-    return typed(_BINARY[op.name], type_, type_, type_)
-
-
-@defines(INTEGER_FORMULAS, "neg", "abs")
-def _sign(op: Opcode) -> Formula:
-    type_ = op.need(*SIGNED)
-    return typed(np.negative if op.name == "neg" else np.abs, type_, type_)
-
-
-@defines(INTEGER_FORMULAS, *_LOGIC)
-def _logic(op: Opcode) -> Formula:
-    type_ = op.need("pred", *UNTYPED)
-    return Formula(_LOGIC[op.name], type_, (type_, type_))
-
-
-@defines(INTEGER_FORMULAS, "not")
-def _not(op: Opcode) -> Formula:
-    type_ = op.need("pred", *UNTYPED)
-    return Formula(np.invert, type_, (type_,))
+@defines(INTEGER_FORMULAS, *_PLAIN)
+def _plain(op: Opcode) -> Formula:
+    function, arity, types = _PLAIN[op.name]
+    type_ = op.need(*types)
+    return typed(function, type_, *[type_] * arity)
 
 
 @defines(INTEGER_FORMULAS, "lop3")

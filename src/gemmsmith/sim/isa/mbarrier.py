@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..errors import Fault, Invalid, Kind
-from ..instruction import Address, Instruction, Role, Step
+from ..instruction import Address, Array, Instruction, Role, Step
 from ..lanes import Lanes
 from ..mbarriers import LIMIT, MBarrier
 from ..ordering import Queue
@@ -16,8 +16,6 @@ from ..wave import Wave
 from .control import pass_or_sleep
 from .spaces import take_space
 from .table import INSTRUCTIONS, defines
-
-Array = np.ndarray
 
 
 class _Operand:

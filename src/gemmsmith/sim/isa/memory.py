@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import Invalid
 from ..global_memory import Loaded
-from ..instruction import Instruction, Role, Step, number_type
+from ..instruction import Array, Formula, Instruction, Opcode, Role, Step, number_type
 from ..lanes import Lanes
 from ..parser import BITS
 from ..registers import Twinned
@@ -18,9 +18,8 @@ from ..wave import Wave
 from . import spaces
 from .integer import NUMBERS, UNTYPED
 from .spaces import SCOPES, WINDOWS, take_cache_hints, take_space
-from .table import INSTRUCTIONS, defines
+from .table import INSTRUCTIONS, INTEGER_FORMULAS, defines
 
-Array = np.ndarray
 _TYPES = ("b8", "u8", "s8", *UNTYPED, *NUMBERS, "f32", "f64")
 
 
@@ -100,30 +99,25 @@ def _store(ins: Instruction) -> Step:
     return ins.step(Role.EFFECT, run, [address.slot, *reads], payload=count)
 
 
-@defines(INSTRUCTIONS, "cvta")
-def _convert_address(ins: Instruction) -> Step:
-    convert = np.subtract if ins.take("to") else np.add
-    space, type_ = take_space(ins, *WINDOWS), ins.need("u64")
+@defines(INTEGER_FORMULAS, "cvta")
+def _convert_address(op: Opcode) -> Formula:
+    convert = np.subtract if op.take("to") else np.add
+    space, type_ = take_space(op, *WINDOWS), op.need("u64")
     if space == "generic":
-        raise ins.unknown()
-    target, source = ins.operands(2)
-    reads, writes = [ins.source(source, type_)], [ins.target(target, type_)]
-    return ins.step(Role.FORMULA, lambda address: convert(address, WINDOWS[space]), reads, writes)
+        raise op.unknown()
+    return Formula(lambda address: convert(address, WINDOWS[space]), type_, (type_,))
 
 
-@defines(INSTRUCTIONS, "mapa")
-def _map_to_block(ins: Instruction) -> Step:
-    ins.since(90)
-    ins.take("shared::cluster")
-    type_ = ins.need("u32", "u64")
-    target, source, rank = ins.operands(3)
-
+@defines(INTEGER_FORMULAS, "mapa")
+def _map_to_block(op: Opcode) -> Formula:
     def run(address: Array, rank: Array) -> Array:
         field = address.dtype.type(255 << RANK_SHIFT)
         return address & ~field | np.minimum(rank, 254) + 1 << RANK_SHIFT
 
-    reads = [ins.source(source, type_), ins.source(rank, "u32")]
-    return ins.step(Role.FORMULA, run, reads, [ins.target(target, type_)])
+    op.since(90)
+    op.take("shared::cluster")
+    type_ = op.need("u32", "u64")
+    return Formula(run, type_, (type_, "u32"))
 
 
 @defines(INSTRUCTIONS, "prefetch")

@@ -5,17 +5,13 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
-from ..instruction import Instruction, Opcode, Role, Step
+from ..instruction import Array, Instruction, Opcode, Role, Step
 from ..lanes import Lanes
 from ..tensor_core import FLOAT8, INTEGERS, Unit, multiply_add
 from ..wave import Wave
 from . import fragments
 from .fragments import ACCUMULATORS, ELEMENT_BITS
 from .table import INSTRUCTIONS, defines
-
-Array = np.ndarray
 
 # For each type of A: its shapes, each with the first architecture that has it.
 _SHAPES = {
@@ -51,8 +47,7 @@ class Types(NamedTuple):
 @lru_cache(maxsize=64)
 def _form(text: str, target: str) -> tuple[Types, int, int]:
     op = Opcode(text, target)
-    for modifier in ("sync", "aligned", "row", "col"):
-        op.need(modifier)
+    op.need_all("sync", "aligned", "row", "col")
     types = Types.take(op)
     op.need(types.result)
     if types.a == "f64":

@@ -6,13 +6,11 @@ import numpy as np
 
 from ..errors import Fault, Kind
 from ..global_memory import Loaded, check_alignment
-from ..instruction import Instruction
+from ..instruction import Array, Instruction, Opcode
 from ..ordering import Queue
 from ..registers import depends_on_garbage
 from ..report import sectors
 from ..wave import Wave
-
-Array = np.ndarray
 
 # Generic addresses of the other spaces lie above any host address.
 WINDOWS = {"global": 0, "shared": 1 << 60, "shared::cluster": 1 << 60, "param": 1 << 61}
@@ -22,7 +20,7 @@ SHARED = ("shared", "shared::cta")
 SCOPES = ("cta", "cluster", "gpu", "sys")
 
 
-def take_space(ins: Instruction, *allowed: str) -> str:
+def take_space(ins: Opcode, *allowed: str) -> str:
     """The instruction's state space, or "generic"."""
     aliases = [alias for alias, space in _SPELLINGS.items() if space in allowed]
     space = ins.take(*allowed, *aliases) or "generic"

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import Fault, Kind
 from ..global_memory import Loaded, check_alignment
-from ..instruction import Instruction, Role, Step
+from ..instruction import Array, Instruction, Role, Step
 from ..lanes import Lanes
 from ..ordering import Groups, Queue
 from ..registers import Twinned
@@ -15,8 +15,6 @@ from ..wave import Wave
 from . import spaces
 from .memory import from_registers, to_registers
 from .table import INSTRUCTIONS, defines
-
-Array = np.ndarray
 
 
 def _load_prefixes(
@@ -84,9 +82,7 @@ def _queue(ins: Instruction) -> Queue:
 def _commit(ins: Instruction) -> Step:
     queue = _queue(ins)
     ins.operands(0)
-    return ins.step(
-        Role.EFFECT, lambda wave, lanes: wave.groups[queue].commit(lanes, wave.clocks.now)
-    )
+    return ins.step(Role.EFFECT, lambda wave, lanes: wave.commit(queue, lanes))
 
 
 @defines(INSTRUCTIONS, "cp.async.wait_group", "cp.async.wait_all", "cp.async.bulk.wait_group")
@@ -99,7 +95,7 @@ def _wait(ins: Instruction) -> Step:
 
     def run(wave: Wave, lanes: Lanes) -> None:
         if everything:
-            wave.groups[queue].commit(lanes, wave.clocks.now)
+            wave.commit(queue, lanes)
         entries = lanes.warps, wave.clocks.agent(queue, lanes.warps)
         known = wave.clocks.of_lane
         known[entries] = np.maximum(known[entries], wave.groups[queue].finished(lanes, pending))
@@ -112,8 +108,7 @@ def _move_matrices(ins: Instruction) -> Step:
     """Lanes 8i to 8i + 7 give the rows of matrix i. Lane 4r + c holds row r's c-th pair."""
     loads = ins.name.startswith("ld")
     ins.since(75 if loads else 90)
-    ins.need("m8n8")
-    ins.need("b16")
+    ins.need_all("m8n8", "b16")
     count, transposed = int(ins.need("x1", "x2", "x4")[1]), ins.take("trans")
     ins.take(*spaces.SHARED)  # a generic address has the shared one in its low half
     vector, where = ins.operands(2)[:: 1 if loads else -1]

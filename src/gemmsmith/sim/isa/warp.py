@@ -5,12 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ..errors import Fault, Kind
-from ..instruction import Instruction, Role, Step
+from ..instruction import Array, Instruction, Role, Step
 from ..lanes import Lanes
 from ..wave import Wave
 from .table import INSTRUCTIONS, defines
-
-Array = np.ndarray
 
 
 def _ballot(flags: Array) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import Fault, Kind
 from ..global_memory import Loaded
-from ..instruction import Instruction, Role, Step
+from ..instruction import Array, Instruction, Role, Step
 from ..lanes import Lanes
 from ..ordering import Groups, Queue
 from ..registers import Twinned
@@ -25,13 +25,10 @@ from .fragments import ELEMENT_BITS
 from .mma import Types
 from .table import INSTRUCTIONS, defines
 
-Array = np.ndarray
-
 
 def _begin(ins: Instruction) -> None:
     ins.only_sm_90a()
-    ins.need("sync")
-    ins.need("aligned")
+    ins.need_all("sync", "aligned")
     ins.needs.async_proxy = True
 
 
@@ -69,9 +66,8 @@ class _SharedOperand(NamedTuple):
 
     def read(self, wave: Wave, leader: int, descriptors: Array) -> Loaded:
         if (descriptors != descriptors[0]).any():
-            raise Fault(
-                Kind.ILLEGAL, "the threads of a warpgroup give different descriptors", leader
-            )
+            message = "the threads of a warpgroup give different descriptors"
+            raise Fault(Kind.ILLEGAL, message, leader)
         addresses = _chunk_addresses(int(descriptors[0]), self.rows, self.transposed)
         chunks = wave.shared.locate(np.full(len(addresses), leader), addresses, 16)
         warp = leader // 32
@@ -121,10 +117,8 @@ class _Product(NamedTuple):
             results.append(result)
             if twins or any(load.doubt is not None for load in loads):
                 tiles = [data if doubt is None else data ^ doubt for data, doubt in loads]
-                result, doubtful = (
-                    self.compute(wave, tiles, twin_registers[:, own], keep[own]),
-                    True,
-                )
+                result = self.compute(wave, tiles, twin_registers[:, own], keep[own])
+                doubtful = True
             twin_results.append(result)
         twin = lanes.spread(np.hstack(twin_results)) if doubtful else None
         return Twinned(lanes.spread(np.hstack(results)), twin)
@@ -178,12 +172,9 @@ def _fence(ins: Instruction) -> Step:
 
 @defines(INSTRUCTIONS, "wgmma.commit_group")
 def _commit(ins: Instruction) -> Step:
-    def run(wave: Wave, lanes: Lanes) -> None:
-        wave.groups[Queue.WGMMA].commit(lanes, wave.clocks.now)
-
     _begin(ins)
     ins.operands(0)
-    return ins.step(Role.EFFECT, run, together=32)
+    return ins.step(Role.EFFECT, lambda wave, lanes: wave.commit(Queue.WGMMA, lanes), together=32)
 
 
 @defines(INSTRUCTIONS, "wgmma.wait_group")
