@@ -48,7 +48,16 @@ class Storage(NamedTuple):
 class Encoded:
     """The base of an operand that is not a plain array. It keeps its storage alive."""
 
+    __array_ufunc__ = None
     storage: Storage
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.storage.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +107,11 @@ class Layout:
     @property
     def has_contiguous_rows(self) -> bool:
         return self.column_stride == self.dtype.itemsize
+
+    @property
+    def runs_down(self) -> bool:
+        """Whether neighbours in a column are nearer than those in a row."""
+        return 0 < abs(self.row_stride) < abs(self.column_stride)
 
     def transposed(self) -> Layout:
         return replace(self, row_stride=self.column_stride, column_stride=self.row_stride)

@@ -68,8 +68,10 @@ def torch_peer(case: Case, operands: Operands, device: str = "cpu") -> Contender
     """PyTorch's fastest call for the case, or None if it has none."""
     import torch
 
+    from gemmsmith.weights import transfers  # Not at the top: it would slow every command's start.
+
     try:
-        a, b, bias = operands.map(partial(_to_torch, device=device))
+        a, b, bias = operands.map(partial(transfers.place, device=device, as_tensor=True))
         if case.dtype is dtypes.int8:
             product = partial(torch._int_mm, a, b)
         elif case.dtype.is_float8:
@@ -86,24 +88,6 @@ def torch_peer(case: Case, operands: Operands, device: str = "cpu") -> Contender
     except ValueError:  # It has no negative strides.
         return None
     if case.activation is None:
-        return Contender("torch", product, _from_torch)
+        return Contender("torch", product, transfers.to_numpy)
     activate = getattr(torch.nn.functional, case.activation)
-    return Contender("torch", lambda: activate(product()), _from_torch)
-
-
-# PyTorch and NumPy share no bfloat16 or float8 type, so such arrays cross as integers.
-def _to_torch(array: NDArray[Any], device: str) -> Any:
-    import torch
-
-    dtype = dtypes.of(array.dtype)
-    if dtype in dtypes.NARROW_FLOATS:
-        array = array.view(dtypes.SIGNED[dtype.itemsize].numpy)
-    return torch.from_numpy(array).to(device).view(getattr(torch, dtype.name))
-
-
-def _from_torch(tensor: Any) -> NDArray[Any]:
-    import torch
-
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).cpu().numpy().view(dtypes.bfloat16.numpy)
-    return tensor.cpu().numpy()
+    return Contender("torch", lambda: activate(product()), transfers.to_numpy)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -83,11 +83,7 @@ class GpuBench:
         return driver.time_launches(call, count, self.device)
 
     def _launch_seconds(self, contender: Contender) -> float:
-        times = []
-        for _ in range(LAUNCHES):
-            start = time.perf_counter()
-            contender.call()
-            times.append(time.perf_counter() - start)
+        times = timeit.repeat(contender.call, number=1, repeat=LAUNCHES)
         with self.device.current():
             self.device.synchronize(0)
         return statistics.median(times)

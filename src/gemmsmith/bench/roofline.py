@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
@@ -97,10 +97,5 @@ class Roofline:
         def run(buffer: Any) -> None:
             kernel(code.address)(buffer.ctypes.data + -buffer.ctypes.data % PAGE, *sizes)
 
-        times = []
         with ThreadPoolExecutor(self.threads) as pool:
-            for _ in range(runs):
-                start = time.perf_counter()
-                list(pool.map(run, buffers))
-                times.append(time.perf_counter() - start)
-        return min(times)
+            return min(timeit.repeat(lambda: list(pool.map(run, buffers)), number=1, repeat=runs))

@@ -80,13 +80,8 @@ class Trial:
 
     def __str__(self) -> str:
         case = self.case
-        words = (
-            self.kernel or AUTOMATIC,
-            case.types,
-            case.shape,
-            f"{case.a_layout},{case.b_layout}",
-        )
-        return " ".join((*words, case.epilogue)).strip()
+        kernel, layouts = self.kernel or AUTOMATIC, f"{case.a_layout},{case.b_layout}"
+        return f"{kernel} {case.types} {case.shape} {layouts} {case.epilogue}".strip()
 
 
 @dataclass(frozen=True)

@@ -77,9 +77,8 @@ def _launch(launch: Launch, gpu: Gpu, assemble: bool) -> str:
 
 def _schedules(executable: Any) -> str:
     estimates = {name: duration(seconds) for name, seconds in executable.alternatives().items()}
-    return "The cost model's estimates, by the name that --kernel takes\n" + options.aligned(
-        estimates
-    )
+    table = options.aligned(estimates)
+    return f"The cost model's estimates, by the name that --kernel takes\n{table}"
 
 
 def _simulated(executable: Any, counts: bool, banks: bool) -> list[str]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from gemmsmith.dtypes import DType
 from gemmsmith.gpu.factors import as_factor
+from gemmsmith.gpu.patches import VECTOR_BYTES
 from gemmsmith.gpu.threads import shared_memory, thread_id
 from gemmsmith.precision import Levels
 from gemmsmith.tiles import Form, Matrix
 from gemmsmith.tracer import Index, Value, Variable, constant, minimum, otherwise, vector, when
 
-VECTOR_BYTES = 16
 ALL_BANKS = 128
 
 

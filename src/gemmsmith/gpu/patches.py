@@ -9,6 +9,7 @@ from operator import and_
 from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import Value, vector
 
+VECTOR_BYTES = 16
 Ends = tuple[Value | None, Value | None]
 """The numbers of rows and of columns, or None for an axis that needs no check."""
 

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 
 from gemmsmith import dtypes
 from gemmsmith.dtypes import DType, float16, float32, int8, uint8, uint32
-from gemmsmith.tracer import Index, Value, ceil_div
+from gemmsmith.tracer import Index, Value, ceil_div, round_up
 
 PANEL = 16
 RUN = 32
@@ -111,7 +111,7 @@ class Encoding(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return ceil_div(self.rows, PANEL) * PANEL * self.format.row_bytes(self.depth)
+        return round_up(self.rows, PANEL) * self.format.row_bytes(self.depth)
 
 
 def _around(zero: int) -> Callable[[Read, Index], Scaling]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from gemmsmith.dtypes import bool_, float32, float64
@@ -55,21 +56,9 @@ def sqrt(x: Value) -> Value:
     return unary("sqrt", x)
 
 
-def floor(x: Value) -> Value:
-    return unary("floor", x)
-
-
-def ceil(x: Value) -> Value:
-    return unary("ceil", x)
-
-
-def trunc(x: Value) -> Value:
-    return unary("trunc", x)
-
-
-def rint(x: Value) -> Value:
-    """The nearest whole number, and the even one at a tie."""
-    return unary("rint", x)
+floor, ceil, trunc = (partial(unary, opcode) for opcode in ("floor", "ceil", "trunc"))
+rint = partial(unary, "rint")
+"""The nearest whole number, and the even one at a tie."""
 
 
 def ceil_div(x: Any, y: Any) -> Any:

@@ -5,7 +5,7 @@ quantizers   choosing codes and scales for float weights
 checkpoints  the arrays that checkpoints hold, to and from codes and fields
 gguf_blocks  the same for GGUF's blocks
 panels       codes and fields, to and from the stored panels
-places       arrays of any library and device
+transfers    arrays of any library and device
 files        GGUF files as mappings
 gguf_splits  a model in several files
 gguf_layout  one file's header, and where its tensors lie

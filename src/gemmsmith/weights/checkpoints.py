@@ -35,7 +35,7 @@ def checked_name(name: Any) -> str:
 
 def format_for(name: str, k: int, group_size: Any, scale_dtype: dtypes.DType) -> Format:
     """The format for rows of `k` weights, which must be whole blocks."""
-    if group_size is not None and (isinstance(group_size, bool) or not _is_integer(group_size)):
+    if isinstance(group_size, bool) or not isinstance(group_size, int | np.integer | None):
         raise TypeError(f"group_size must be an integer, not {group_size!r}")
     if name in GGUF:
         format = GGUF[name]
@@ -59,10 +59,6 @@ def format_for(name: str, k: int, group_size: Any, scale_dtype: dtypes.DType) ->
     if name in ("int4", "nf4") and k % 2:
         raise ValueError(f"the last axis (K) has odd length {k}, but {name} holds pairs of weights")
     return format
-
-
-def _is_integer(x: Any) -> bool:
-    return isinstance(x, int | np.integer)
 
 
 def read(

@@ -37,8 +37,6 @@ def pack(w: Any, /) -> Packed:
 class Packed(Encoded):
     """What `gemmsmith.pack` returns. It never changes. `numpy.asarray` gives the weight back."""
 
-    __array_ufunc__ = None
-
     def __init__(self, w: np.ndarray) -> None:
         if w.ndim < 2:
             raise ValueError(f"pack needs a matrix, not shape {w.shape}: try w[:, None]")
@@ -56,14 +54,6 @@ class Packed(Encoded):
         strides = (*self._data.strides[:-2], 0, 0)
         encoding = PanelEncoding(self._panel, math.prod(padded[-2:]) * dtype.itemsize)
         self.storage = Storage(data.ctypes.data, w.shape, strides, dtype, HOST, encoding)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.storage.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:

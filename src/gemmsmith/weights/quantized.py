@@ -26,8 +26,6 @@ class Quantized(Encoded):
     `gemmsmith.quantize`, `Quantized.from_arrays` or `gemmsmith.load_gguf`. It never changes.
     """
 
-    __array_ufunc__ = None
-
     def __init__(
         self, format: Format, shape: tuple[int, ...], data: Any, transposed: bool = False
     ) -> None:
@@ -102,14 +100,6 @@ class Quantized(Encoded):
     @property
     def format(self) -> str:
         return self._format.name
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.storage.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self._shape)
 
     @property
     def device(self) -> str:

@@ -60,7 +60,8 @@ def place(host: np.ndarray, device: str, as_tensor: bool) -> Any:
         import torch
 
         dtype = dtypes.of(host.dtype)
-        bits = host.view(dtypes.SIGNED[dtype.itemsize].numpy)
+        # NumPy and PyTorch share no bfloat16 or float8 type, so floats cross as integers.
+        bits = host.view(dtypes.SIGNED[dtype.itemsize].numpy) if dtype.is_float else host
         return torch.from_numpy(bits).view(getattr(torch, dtype.name)).to(device)
     if device == HOST:
         return host

@@ -9,7 +9,7 @@ from gemmsmith.dtypes import DType, int32, int64
 from gemmsmith.epilogue import Epilogue
 from gemmsmith.gpu.arguments import batch_position, declare_matrix
 from gemmsmith.gpu.launch import Gpu, Kernel, Launch
-from gemmsmith.gpu.patches import gather_patch
+from gemmsmith.gpu.patches import VECTOR_BYTES, gather_patch
 from gemmsmith.gpu.threads import await_previous_kernel, block_id, thread_id
 from gemmsmith.problem import Sum
 from gemmsmith.schedule import Schedule
@@ -17,7 +17,6 @@ from gemmsmith.tiles import Form
 from gemmsmith.tracer import ceil_div, parameter, when
 
 THREADS = 128
-VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,7 @@ def copy(config: Config) -> None:
 
 
 def schedule(problem: Sum, gpu: Gpu) -> Schedule:
-    source, target, rows = problem.a, problem.out, problem.m
-    transposes = 0 < abs(source.row_stride) < abs(source.column_stride)
+    source, target, rows, transposes = problem.a, problem.out, problem.m, problem.a.runs_down
     run = math.gcd(rows if transposes else problem.n, VECTOR_BYTES)
     runs = (run, 1) if transposes else (1, run)
     forms = Form.aligned(source), Form.aligned(target)

@@ -86,16 +86,11 @@ def _decoded(panel: Panel, depth: Value, step: int) -> Value:
 
 
 def schedules(problem: Problem, gpu: Gpu) -> list[Schedule]:
-    a, b, format, k = (
-        Form.aligned(problem.a),
-        Form.aligned(problem.b),
-        format_of(problem.b),
-        problem.k,
-    )
+    a, b = Form.aligned(problem.a), Form.aligned(problem.b)
+    format, k = format_of(problem.b), problem.k
     step = math.gcd(k if format else max(a.run(k), b.T.run(k)), OCTET)
-    config = Config(
-        a, b, OutputForm.of(problem), problem.precision, step, size_type(problem), format
-    )
+    output = OutputForm.of(problem)
+    config = Config(a, b, output, problem.precision, step, size_type(problem), format)
     count = problem.m * problem.n * (1 if problem.groups else problem.batch_count)
     kernel = Kernel(naive, config, gpu.kernel_arch, THREADS)
     blocks = min(ceil_div(count, THREADS), MAX_BLOCKS)

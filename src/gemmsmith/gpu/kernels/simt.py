@@ -14,7 +14,8 @@ from gemmsmith.gpu.groups import size_type, tile_count
 from gemmsmith.gpu.kernels import rules
 from gemmsmith.gpu.kernels.simt_kernel import Config, simt
 from gemmsmith.gpu.launch import Gpu, Kernel, Launch
-from gemmsmith.gpu.panels import VECTOR_BYTES, PanelForm
+from gemmsmith.gpu.panels import PanelForm
+from gemmsmith.gpu.patches import VECTOR_BYTES
 from gemmsmith.gpu.thread_tiles import OuterProducts, ThreadTile
 from gemmsmith.gpu.threads import WARP
 from gemmsmith.problem import Layout, Problem
@@ -87,7 +88,7 @@ def _copies(problem: Problem, gpu: Gpu) -> list[Copies]:
 
 
 def _storing_along_rows(problem: Problem, gpu: Gpu) -> tuple[bool]:
-    return (_is_column_major(problem.out),)
+    return (problem.out.runs_down,)
 
 
 def _schedules(problem: Problem, gpu: Gpu, tilings: tuple[Tiling, ...]) -> list[Schedule]:
@@ -98,9 +99,8 @@ def _schedules(problem: Problem, gpu: Gpu, tilings: tuple[Tiling, ...]) -> list[
     def schedule(tiling: Tiling) -> Schedule:
         a, b = _panel(problem, tiling, 0), _panel(other_way, tiling, 1)
         config = Config(a, b, output, tiling.thread, tiling.method, blocked, size_type(problem))
-        kernel = Kernel(
-            simt, config, gpu.kernel_arch, tiling.threads, _resident_blocks(config, gpu)
-        )
+        resident = _resident_blocks(config, gpu)
+        kernel = Kernel(simt, config, gpu.kernel_arch, tiling.threads, resident)
         launch = Launch(problem, kernel, tile_count(problem, tiling.block))
         details = {
             "block tile": f"{a.side} x {b.side} x {tiling.depth}",
@@ -111,10 +111,6 @@ def _schedules(problem: Problem, gpu: Gpu, tilings: tuple[Tiling, ...]) -> list[
 
     typed = (tiling.for_type(dtype) for tiling in tilings)
     return [schedule(tiling) for tiling in typed if _fits(tiling, dtype, blocked)]
-
-
-def _is_column_major(layout: Layout) -> bool:
-    return 0 < abs(layout.row_stride) < abs(layout.column_stride)
 
 
 def _is_scattered(layout: Layout) -> bool:
@@ -134,7 +130,7 @@ def _fits(tiling: Tiling, dtype: DType, blocked: bool) -> bool:
 def _panel(problem: Problem, tiling: Tiling, axis: int) -> PanelForm:
     """That of the problem's left operand, which has the tile's side `axis`."""
     layout, dtype = problem.a, working_type(problem.precision)
-    along_k = not _is_column_major(layout)
+    along_k = not layout.runs_down
     width = VECTOR_BYTES // dtype.itemsize
     run = 1 if problem.groups and axis == 0 else problem.m  # a group starts at any row
     return PanelForm(
@@ -152,10 +148,8 @@ def _panel(problem: Problem, tiling: Tiling, axis: int) -> PanelForm:
 def _resident_blocks(config: Config, gpu: Gpu) -> int:
     """How many blocks can share an SM with no thread short of registers."""
     a, b, (height, width) = config.a, config.b, config.thread_tile
-    sums, factors = (
-        height * width * (1 + config.blocked),
-        2 * (height + width // config.method.columns_per_factor),
-    )
+    sums = height * width * (1 + config.blocked)
+    factors = 2 * (height + width // config.method.columns_per_factor)
     fetched = (a.side + b.side) * a.depth // a.threads * 3 // 2  # with their addresses
     registers = min((sums + factors + fetched) * a.dtype.itemsize // 4 + 44, 256)
     return gpu.resident_blocks(a.threads, a.shared_bytes + b.shared_bytes, registers)

@@ -13,7 +13,7 @@ from gemmsmith.gpu.factors import as_factor
 from gemmsmith.gpu.groups import block_work, size_type, tile_count
 from gemmsmith.gpu.kernels import rules
 from gemmsmith.gpu.launch import Gpu, Kernel, Launch
-from gemmsmith.gpu.patches import gather_patch, load_patch
+from gemmsmith.gpu.patches import VECTOR_BYTES, gather_patch, load_patch
 from gemmsmith.gpu.threads import (
     WARP,
     await_previous_kernel,
@@ -30,12 +30,11 @@ from gemmsmith.quant.orientation import format_of, weights_on_the_right
 from gemmsmith.schedule import Family, Schedule
 from gemmsmith.schedule.rewrites import Transpose
 from gemmsmith.tiles import Form, Matrix
-from gemmsmith.tracer import Value, Variable, ceil_div, constant, fma, loop, minimum, when
+from gemmsmith.tracer import Value, Variable, ceil_div, constant, fma, loop, minimum, round_up, when
 
 MOST_ROWS = 64
 WARPS = 8
 THREADS = WARPS * WARP
-VECTOR_BYTES = 16
 LONGEST_CHAIN = 1 << 20
 """Products that one thread may add in a row, well before a float32 sum would stop growing."""
 
@@ -118,7 +117,7 @@ def _loaded_patches(cfg: Config, b: Matrix, corner: Pair, end: Pair) -> Patches:
 def _decoded_patches(cfg: Config, b: Matrix, corner: Pair, end: Pair) -> Patches:
     """Storage is padded to whole runs and panels, so only columns past those need care."""
     assert cfg.format
-    column = minimum(corner[1], ceil_div(end[1], PANEL) * PANEL - cfg.width)
+    column = minimum(corner[1], round_up(end[1], PANEL) - cfg.width)
     run = Panel.of(cfg.format, b.pointer, end[0], column, cfg.width).run(corner[0] // RUN)
     for octet in range(RUN // OCTET):
         yield corner[0] + octet * OCTET, run.weights(octet)
@@ -128,14 +127,10 @@ def schedules(problem: Problem, gpu: Gpu) -> list[Schedule]:
     format = format_of(problem.b)
     if not format and problem.m > MOST_ROWS * (problem.batch_count if problem.groups else 1):
         raise Unsupported(f"neither M nor N is {MOST_ROWS} or less")
-    found = [
-        _schedule(problem, config, gpu)
-        for config in _configs(problem, format)
-        if problem.k <= LONGEST_CHAIN * config.k_threads
-    ]
-    if not found:
+    configs = [x for x in _configs(problem, format) if problem.k <= LONGEST_CHAIN * x.k_threads]
+    if not configs:
         raise Unsupported("K is too deep for one block")
-    return found
+    return [_schedule(problem, config, gpu) for config in configs]
 
 
 def _configs(problem: Problem, format: Format | None) -> list[Config]:
