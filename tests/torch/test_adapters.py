@@ -44,6 +44,7 @@ def trained(model, x):
         (True, {}),
         (True, {"use_dora": True}),
         (True, {"init_lora_weights": "pissa"}),
+        (True, {"modules_to_save": ["2"]}),
         (False, {}),
         (False, {"modules_to_save": ["2"]}),
     ],
@@ -84,3 +85,19 @@ def test_freezing_another_kind_of_adapter_is_reported():
     model[0].requires_grad_(False)
     with pytest.warns(UserWarning, match="quantising freezes 2,"):
         gs.torch.accelerate(model, "q8_0")
+
+
+@pytest.mark.parametrize("name", ["head", "head.0"])
+def test_every_adapter_trains_its_modules_to_save(name):
+    def trainable(format):
+        head = nn.Sequential(nn.Linear(32, 4, bias=False))
+        model = nn.ModuleDict({"body": nn.Linear(32, 32), "head": head})
+        config = peft.LoraConfig(target_modules=["body"], modules_to_save=[name])
+        model = peft.get_peft_model(gs.torch.accelerate(model, format), config)
+        model.add_adapter("second", config)
+        for adapter in ("default", "second"):
+            if adapter != model.active_adapter:
+                model.set_adapter(adapter)
+            yield [key for key, value in model.named_parameters() if value.requires_grad]
+
+    assert list(trainable("q8_0")) == list(trainable(None))

@@ -89,6 +89,7 @@ WRITES = [
     "w = layer.weight; row = w[0]; w.add_(1); row.mul_(2); w.add_(row.clone())",
     "old = layer.weight.data; layer.weight.data = SMALL.clone(); layer.weight.add_(old)",
     "layer.weight = nn.Parameter(SMALL)",
+    "layer._parameters['weight'] = nn.Parameter(SMALL); layer.weight.data.add_(1); layer(SMALL)",
     "layer.weight = nn.Parameter(layer.weight * 2)",
     "layer.weight = nn.Parameter(layer.weight.data); layer.weight.data += SMALL",
     "w = layer.weight; layer.cpu(); layer.weight.add_(1); layer.bias.data.copy_(w[:, 0])",
@@ -205,3 +206,20 @@ def test_pytorchs_encoder_layer_reads_the_weights(x):
     for name in ("linear1", "linear2"):
         plain.get_submodule(name).weight.copy_(model.get_submodule(name).weight)
     assert_close(model(x[None]), plain(x[None]))
+
+
+@pytest.mark.parametrize("format", [None, "q8_0"])
+@pytest.mark.parametrize("sizes", [(32, 64), (64, 31)])
+def test_a_weight_of_another_shape_does_not_load(sizes, format):
+    layer = gs.torch.accelerate(nn.Linear(64, 32, bias=False), "q8_0")
+    before = copy.deepcopy(layer.state_dict())
+    other = gs.torch.accelerate(nn.Linear(*sizes, bias=False), format)
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        layer.load_state_dict(other.state_dict(), strict=False)
+    assert_close(layer.state_dict(), before)
+
+
+def test_training_only_the_bias_is_reported(twins, x):
+    model = nn.Sequential(twins()[0]).requires_grad_()
+    with pytest.warns(UserWarning, match="but its weight does not"):
+        model(x).sum().backward()

@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 import torch
@@ -101,6 +102,18 @@ def _adapters(model: nn.Module) -> set[nn.Module]:
         if name in getattr(layer, "adapter_layer_names", ())
         for module in child.modules()
     }
+
+
+def expand_trained_copies(parent: nn.Module, name: str, child: Any) -> None:
+    """peft trains a module in `modules_to_save` by the parameters of its copies."""
+    if type(child).__name__ == "ModulesToSaveWrapper":
+        # The original too, which later adapters copy.
+        for adapter, module in [(None, child.original_module), *child.modules_to_save.items()]:
+            is_frozen = not all(x.requires_grad for x in module.parameters())
+            for layer in module.modules():
+                if isinstance(layer, QuantizedLinear):
+                    weight = layer.weight.source.writable()
+                    weight.requires_grad = adapter in child.active_adapters and not is_frozen
 
 
 def _obstacle(layer: nn.Module, format: str | None) -> str | None:

@@ -125,8 +125,8 @@ class QuantizedWeight(Tensor):
         for target in tree_leaves(targets):
             if isinstance(target, cls):
                 whole = target if target._base is None else target._base
-                is_recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-                if is_recorded and whole.is_original:
+                is_recorded = any(getattr(x, "requires_grad", False) for x in tree_leaves(args))
+                if is_recorded and torch.is_grad_enabled() and whole.is_original:
                     raise RuntimeError(_NO_GRADIENT)
                 torch.autograd.graph.increment_version(target.source.writable())
         args, kwargs = tree_map_only(cls, cls.floats, (args, kwargs))

@@ -98,14 +98,22 @@ class _Layer(nn.Linear):
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
         """The layer takes the form in which it was saved."""
-        has_floats, has_bytes = (prefix + x in state for x in ("weight", self._buffer_name))
+        floats, panels = (state.get(prefix + x) for x in ("weight", self._buffer_name))
+        shape = [self.out_features, self.in_features]
+        saved = state.pop(prefix + "weight_shape", None)  # An older state dict has none.
+        saved = shape if saved is None else saved.tolist()
+        if isinstance(self, QuantizedLinear) and floats is not None:
+            saved = list(floats.shape)
+        if saved != shape:
+            *_, errors = arguments
+            return errors.append(f"size mismatch for {prefix}weight: {saved} into {shape}")
         if isinstance(self, QuantizedLinear):
-            if has_floats and not has_bytes:
+            if panels is None and floats is not None:
                 self.weight.source.writable()
-        elif self.format and has_bytes and not has_floats:
+        elif self.format and floats is None and panels is not None:
             weight = self.weight
-            panels = state[prefix + self._buffer_name].to(weight.device, copy=True)
-            operators.weight_of(panels, self.format, *weight.shape)  # Another size raises.
+            panels = panels.to(weight.device, copy=True)
+            operators.weight_of(panels, self.format, *shape)  # Another size raises.
             self.adopt(Source(panels, self.format, weight.shape, weight.dtype))
         super()._load_from_state_dict(state, prefix, *arguments)
 
@@ -141,6 +149,8 @@ class QuantizedLinear(_Layer):
 
     @property
     def weight(self) -> Any:
+        if "weight" in self._parameters:  # Some loaders put it there without telling.
+            return self._parameters["weight"]
         panels, dtype = self._buffers[self._buffer_name], self._weight_dtype.dtype
         shape = self.out_features, self.in_features
         if (
@@ -156,6 +166,9 @@ class QuantizedLinear(_Layer):
         return source.weight()
 
     def forward(self, input: Tensor) -> Tensor:
+        if "weight" in self._parameters:
+            self.weight = self._parameters["weight"]
+            return self.forward(input)
         panels, n, bias = self._buffers[self._buffer_name], self.out_features, self.bias
         if _is_plain_inference(input, panels, bias):
             weight = self._transposed
@@ -185,6 +198,12 @@ class QuantizedLinear(_Layer):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, gemmsmith {self.format}, precision={self.precision}"
+
+    def _save_to_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        super()._save_to_state_dict(state, prefix, *arguments)
+        # Weights of many shapes have the same number of bytes.
+        shape = self.out_features, self.in_features
+        state[prefix + "weight_shape"] = torch.tensor(shape, device="cpu")
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
         super()._apply(*arguments, **keywords)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +20,10 @@ _MATMUL, _LINEAR, _QUANTIZED_LINEAR = (
     getattr(torch.ops.gemmsmith, name).default for name in ("matmul", "linear", "quantized_linear")
 )
 _library = torch.library.Library("gemmsmith", "FRAGMENT")
+_ONLY_BIAS = (
+    "a quantised layer's bias gets a gradient, but its weight does not: to train that too, call "
+    "the layer's own requires_grad_(), or name the layer in accelerate's skip"
+)
 
 
 def register() -> None:
@@ -41,7 +46,7 @@ def _autograd(operator: Any, keys: Any, *arguments: Any) -> Tensor:
             return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
     records, pushes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-    needs_gradient = records and torch._C._any_requires_grad(*arguments)
+    needs_gradient = records and any(getattr(x, "requires_grad", False) for x in arguments)
     if not (needs_gradient or (pushes and any(map(_has_tangent, arguments)))):
         return compute()
 
@@ -86,6 +91,8 @@ class _Product(torch.autograd.function._SingleLevelFunction):
         if ctx.operator is _QUANTIZED_LINEAR and needed[0]:
             # This sum runs across the format's blocks, so it needs the weight expanded.
             b = dequantize(b, *ctx.settings[:2], a.shape[-1])
+        if ctx.operator is _QUANTIZED_LINEAR and needed[2]:
+            warnings.warn(_ONLY_BIAS, stacklevel=1)
         turn = (lambda x: x) if ctx.operator is _MATMUL else (lambda x: x if x is None else x.t())
         grad_a, grad_b = operand_gradients(multiply, a, turn(b), grad, needed)
         grad_bias = summed_to(grad, bias) if needed[2] else None
