@@ -71,6 +71,28 @@ print(len(workers()))
     assert printed_by(script, GEMMSMITH_NUM_THREADS="2") == "3"
 
 
+def test_dask_tasks_in_greenlets_and_real_threads():
+    script = """
+import gevent.monkey
+gevent.monkey.patch_all()
+import gemmsmith as gs
+from gemmsmith.large.lazy import _single_threaded
+sys.setswitchinterval(1e-5)
+
+def tasks():
+    for _ in range(20000):
+        with _single_threaded:
+            assert gs.get_num_threads() == 1
+
+threads = [gevent.get_hub().threadpool.spawn(tasks) for _ in range(3)]
+gevent.joinall([gevent.spawn(tasks) for _ in range(2)], raise_error=True)
+for thread in threads:
+    thread.get()
+print(gs.get_num_threads())
+"""
+    assert printed_by(script, GEMMSMITH_NUM_THREADS="2") == "2"
+
+
 def test_children_of_a_parent_that_used_pytorchs_threads():
     script = """
 import torch

@@ -130,7 +130,7 @@ class Blocked:
             extras = [dtype or x for dtype, x in zip(types, values[EXTRAS:], strict=True)]
             epilogue = Recording(*record(epilogue, extras))
 
-        is_estimated = fusion.epilogue.needs_estimate
+        is_estimated, must_fit = fusion.epilogue.needs_estimate, fusion.epilogue.must_fit
         self.arithmetic = Arithmetic(
             options._replace(axes=None, order="C"),
             epilogue,
@@ -141,9 +141,7 @@ class Blocked:
             is_bare=fusion.epilogue.is_identity,
             is_estimated=is_estimated,
             may_refuse=is_estimated
-            and bool(
-                fusion.epilogue.must_fit or estimation.depends_on_values(geometry.k, precision)
-            ),
+            and bool(must_fit or estimation.depends_on_values(geometry.k, precision)),
         )
         self.shape = (*geometry.batch, geometry.m, geometry.n)
         self._has_rows, self._has_columns = len(a.shape) > 1, len(b.shape) > 1

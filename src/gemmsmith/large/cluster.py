@@ -32,8 +32,9 @@ class FileArray:
 
     @staticmethod
     def of(array: Block) -> FileArray:
-        path, (offset, _) = mappings.root(array).filename, mappings.place_in_file(array)
-        return FileArray(os.fspath(path), offset, array.shape, array.strides, array.dtype)
+        owner = mappings.root(array)
+        offset = owner.offset + array.ctypes.data - owner.ctypes.data
+        return FileArray(os.fspath(owner.filename), offset, array.shape, array.strides, array.dtype)
 
     @property
     def ndim(self) -> int:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import threading
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +20,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from gemmsmith import backends, cpu
+from gemmsmith import backends, cpu, forks
 from gemmsmith.epilogue import is_number
 from gemmsmith.large.blocks import Arithmetic, Block, Blocked, Sums, is_array
 from gemmsmith.planning.options import BETA, OUT, Options, name_of
@@ -36,7 +35,8 @@ TASK_BYTES = 256 << 20  # Of the operands that one task may need at once.
 def multiply(options: Options, values: Sequence[Any], epilogue: Any) -> Any:
     if not (values[OUT] is None or isinstance(values[OUT], da.Array)):
         raise TypeError(
-            "a lazy product cannot fill an out that is not a Dask array: use result.store(out)"
+            "a lazy product cannot fill an out that is not a Dask array: use result.store(out), "
+            "unless an operand's blocks are read from out"
         )
     a, b, out, *terms = values = [_lazy(x, name_of(i)) for i, x in enumerate(values)]
     product = Blocked(options, values, epilogue)
@@ -214,18 +214,17 @@ def _new_block(arithmetic: Arithmetic, shape: tuple[int, ...], old: Block | None
 class _SingleThreaded:
     """Dask gives each core a task, so while any task runs, a product takes one thread."""
 
-    def __init__(self) -> None:
-        self._lock, self._running = threading.Lock(), 0
-        self._earlier: int | None = None
+    _running = 0
+    _earlier: int | None = None
 
     def __enter__(self) -> None:
-        with self._lock:
+        with forks.exclusive():
             if not self._running:
                 self._earlier = cpu.exchange_limit(1)
             self._running += 1
 
     def __exit__(self, *exception: object) -> None:
-        with self._lock:
+        with forks.exclusive():
             self._running -= 1
             if not self._running:
                 cpu.exchange_limit(self._earlier)

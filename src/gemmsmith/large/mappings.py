@@ -81,9 +81,3 @@ def _strips(array: Block, place: tuple[slice, ...] = ()) -> Iterator[tuple[slice
 def _span(array: Block) -> int:
     low, high = byte_bounds(array)
     return high - low
-
-
-def place_in_file(array: Block) -> tuple[int, int]:
-    owner, (low, high) = root(array), byte_bounds(array)
-    origin = owner.ctypes.data - owner.offset
-    return low - origin, high - origin

@@ -53,10 +53,8 @@ class Calls:
     def multiply_any(self, options: Values, values: Values, epilogue: Any) -> Any:
         """The product of values of any type, as the caller gave them."""
         out, adopted = adopt_all(values)
-        again, subok = (
-            partial(self.multiply_any, options, epilogue=epilogue),
-            Options(*options).subok,
-        )
+        again = partial(self.multiply_any, options, epilogue=epilogue)
+        subok = Options(*options).subok
         if (result := arrays.delegate(again, values, out, subok)) is not NotImplemented:
             return result
         result = self.multiply(options, adopted, arrays.probe_all(adopted), epilogue)
