@@ -61,6 +61,13 @@ class Matrix:
         size = pointer.dtype.itemsize
         return Matrix(pointer, columns * size, size)
 
+    @staticmethod
+    def either(condition: Value | bool, first: Matrix, second: Matrix) -> Matrix:
+        """One of two plain matrices with the same column stride, chosen at run time."""
+        address = select(condition, first.pointer.address, second.pointer.address)
+        row_stride = select(condition, first.row_stride, second.row_stride)
+        return Matrix(Pointer.at(address, second.dtype), row_stride, second.column_stride)
+
     @property
     def T(self) -> Self:
         return replace(self, row_stride=self.column_stride, column_stride=self.row_stride)

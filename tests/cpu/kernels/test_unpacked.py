@@ -45,6 +45,13 @@ def check_guarded(path, rng, dtype, layouts=None, out_layout="row", **keywords):
         check_product(*arrays, kernel=kernel, **keywords)
 
 
+@pytest.mark.parametrize("path", ["dots-one-row", "sweeps", "strips-streaming"])
+def test_each_skinny_kernel_is_reached(path, rng):
+    family, a, b = operands(path, rng)
+    (launch,) = gs.plan(a, b, kernel=family)._prepared.executable.schedule.launches
+    assert launch.kernel.__name__ == path.split("-")[0]
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_nothing_past_an_array_is_touched(path, rng):
     check_guarded(path, rng, "float32")

@@ -6,18 +6,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gemmsmith.cpu.kernels.registers import pinned
+from gemmsmith.cpu.kernels.vectors import pair_products
 from gemmsmith.cpu.target import Target
-from gemmsmith.dtypes import DType, bool_, float32, int16, int32, uint8
+from gemmsmith.dtypes import DType, bool_, float32, int16, uint8
 from gemmsmith.precision import Precision, holds
 from gemmsmith.tiles import Matrix
-from gemmsmith.tracer import Index, Type, Value, Variable, constant, fma, loop, native
+from gemmsmith.tracer import Index, Value, Variable, constant, fma, loop
 from gemmsmith.tracer import target as traced_target
-
-_PAIRWISE = {
-    "sse2": "llvm.x86.sse2.pmadd.wd",
-    "avx2": "llvm.x86.avx2.pmadd.wd",
-    "avx512": "llvm.x86.avx512.pmaddw.d.512",
-}
 
 
 @dataclass(frozen=True)
@@ -28,8 +23,8 @@ class Arithmetic:
     """How many totals fill a register, or a pair of registers if they are complex."""
     is_logical: bool = False
     """Booleans are held as bytes of 0 or 1, and added with OR."""
-    pairwise: str = ""
-    """The instruction that adds the products of adjacent operands to one total, if it is used."""
+    is_pairwise: bool = False
+    """Whether one instruction adds the products of adjacent operands to one total."""
 
     @classmethod
     @lru_cache(maxsize=256)
@@ -45,12 +40,12 @@ class Arithmetic:
         plain = cls.of(precision.acc.register, target)
         narrow = all(holds(int16, x.register) for x in (precision.lhs, precision.rhs))
         if plain.total.is_integer and plain.total.bits == 32 and narrow and target.is_x86:
-            return cls(int16, plain.total, plain.lanes, pairwise=_PAIRWISE[target.name])
+            return cls(int16, plain.total, plain.lanes, is_pairwise=True)
         return plain
 
     @property
     def operand_lanes(self) -> int:
-        return 2 * self.lanes if self.pairwise else self.lanes
+        return 2 * self.lanes if self.is_pairwise else self.lanes
 
     @property
     def registers(self) -> int:
@@ -75,9 +70,8 @@ class Arithmetic:
     def multiply_add(self, x: Value, y: Value, total: Value) -> Value:
         if self.is_logical:
             return total | x & y
-        if self.pairwise:
-            pairs = native(self.pairwise, x, y, result=Type(int32, self.lanes), pure=True)
-            return total + pairs.to(self.total)
+        if self.is_pairwise:
+            return total + pair_products(x, y).to(self.total)
         return fma(x, y, total)
 
     def load(self, matrix: Matrix, row: Index, column: Index, count: Index | None = None) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.tracer import Index, Value, ceil_div
@@ -33,6 +34,11 @@ def share(task: Value, tasks: Index, units: Index) -> tuple[Value, Value]:
     return first(task), first(task + 1)
 
 
+def odd(count: Any) -> Any:
+    """Rounded up to an odd number. Lines that many apart fall in different sets of a cache."""
+    return count | 1
+
+
 def padded(size: int) -> int:
-    """An odd number of cache lines, so that rows this far apart fall in different sets."""
-    return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE
+    """An `odd` number of cache lines."""
+    return odd(ceil_div(size, CACHE_LINE)) * CACHE_LINE

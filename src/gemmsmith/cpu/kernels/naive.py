@@ -26,7 +26,7 @@ def naive(config: None, sizes: Sizes, batch: Product, task: Task) -> None:
     with loop(first, minimum(first + sizes.per_task, sizes.outputs)) as output:
         row, j = output // batch.n, output % batch.n
         product, i = batch.item(row // batch.m), row % batch.m
-        a, b = product.a.to(acc), product.b.to(acc)
+        a, b = product.to(acc).operands
         total = ordered_sum(lambda k: (a[i, k], b[k, j]), product.k, acc, keeps_negative_zero=True)
         product.out.write(i, j, total)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import count
 
 from gemmsmith import dtypes
@@ -66,6 +67,15 @@ class Product:
     def accumulator(self) -> DType:
         return self.out.epilogue.accumulator
 
+    def to(self, dtype: DType) -> Product:
+        """The same, with one more conversion on loading each operand."""
+        return replace(self, operands=tuple(x.to(dtype) for x in self.operands))
+
+    def part(self, row: Index, column: Index, m: Value, n: Value) -> Product:
+        """A rectangle of one result, as a product of its own."""
+        operands = self.a.at(row, 0), self.b.at(0, column)
+        return replace(self, operands=operands, out=self.out.at(row, column), m=m, n=n)
+
     def item(self, index: Value) -> Product:
         """One product of the batch, counting in C order."""
         product = self
@@ -104,11 +114,7 @@ def read_product(signature: Signature, frame: Pointer, table: Iterator[Value]) -
         batch.append(next(table))
         strides.append(tuple(next(table) for _ in signature.forms))
 
-    operands = []
-    for conversions in signature.conversions:
-        operands.append(matrices.pop(0))
-        for dtype in conversions:
-            operands[-1] = operands[-1].to(dtype)
+    operands = [reduce(Matrix.to, types, matrices.pop(0)) for types in signature.conversions]
     numbers = words(frame + FIRST_SCALAR)
     scalars = tuple(_read_scalar(dtype, numbers) for dtype in signature.epilogue.scalar_dtypes)
     out = Output(matrices[0], tuple(matrices[1:]), scalars, signature.epilogue)

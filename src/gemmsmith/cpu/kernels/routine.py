@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple, TypeVarTuple
 
 from gemmsmith.tiles import Matrix, Output
 from gemmsmith.tracer import Complex, subroutine
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 
 
 class _Node(NamedTuple):
@@ -20,18 +20,17 @@ class _Node(NamedTuple):
     parts: int
 
 
-def routine(body: Callable[P, None]) -> Callable[P, None]:
+def routine(body: Callable[[*Args], None]) -> Callable[[*Args], None]:
     """`tracer.subroutine`, which also passes a `Matrix`, an `Output`, a `Complex` or a tuple."""
 
     @subroutine
     @wraps(body)
     def from_flat(*flat: Any) -> None:
-        args, keywords = _assemble(iter(flat))
-        body(*args, **dict(keywords))
+        body(*_assemble(iter(flat)))
 
     @wraps(body)
-    def call(*args: Any, **keywords: Any) -> None:
-        from_flat(*_flatten((args, tuple(keywords.items()))))
+    def call(*args: *Args) -> None:
+        from_flat(*_flatten(args))
 
     return call
 

@@ -71,7 +71,7 @@ def small(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
 def _multiply(config: Config, product: Product, first: Index, count: Index) -> None:
     """Compute `count` rows of one product."""
     arithmetic, n = config.arithmetic, config.n
-    a, b = product.a.to(arithmetic.operand), product.b.to(arithmetic.operand)
+    a, b = product.to(arithmetic.operand).operands
     b_rows = [b.load(k, 0, n) for k in range(config.k)]
 
     def tile(row: Index, height: int) -> None:

@@ -1,17 +1,47 @@
-"""Operations on whole registers that several families need."""
+"""Operations on whole registers, and loops over them, that several families need."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.dtypes import int32
-from gemmsmith.tracer import Pointer, Value, constant, native, shuffle
+from gemmsmith.tracer import Pointer, Type, Value, constant, loop, native, shuffle, when
 
 
-def prefetch(pointer: Pointer, level: int = 1) -> None:
-    """Ask for a line in the cache of that level. It is a hint, and no address can fault."""
+def in_vectors(length: Value, lanes: int, body: Callable[[Value, Value | None], None]) -> None:
+    """Call `body(start, None)` for each whole vector, and then `body(start, count)` for a rest."""
+    whole = length - length % lanes
+    with loop(0, whole, lanes) as start:
+        body(start, None)
+    with when(whole < length):
+        body(whole, length - whole)
+
+
+def in_turns(
+    depth: Value, turn: int, fetch: Callable[[Value], None], step: Callable[[Value], None]
+) -> None:
+    """Call `step(k)` up to `depth`, unrolled into turns that each begin with `fetch(k)`."""
+    unrolled = depth - depth % turn
+    with loop(0, unrolled, turn) as k:
+        fetch(k)
+        for offset in range(turn):
+            step(k + offset)
+    with loop(unrolled, depth) as k:
+        step(k)
+
+
+def prefetch(pointer: Pointer, size: int = 1, *, level: int = 1) -> None:
+    """Ask for `size` bytes in the cache of that level. It is a hint, and no address can fault."""
     read, locality, data = (constant(x, int32) for x in (0, 4 - level, 1))
-    native("llvm.prefetch.p0", pointer, read, locality, data)
+    for offset in range(0, size, CACHE_LINE):
+        native("llvm.prefetch.p0", pointer.shifted(offset), read, locality, data)
+
+
+def pair_products(x: Value, y: Value) -> Value:
+    """x86's `pmaddwd`: the products of int16 lanes, with adjacent ones added in int32."""
+    name = {8: "sse2.pmadd.wd", 16: "avx2.pmadd.wd", 32: "avx512.pmaddw.d.512"}[x.lanes]
+    return native(f"llvm.x86.{name}", x, y, result=Type(int32, x.lanes // 2), pure=True)
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:

@@ -34,7 +34,7 @@ def multiply_strip(config: Config, strip: Strip) -> None:
             for (i, j), register in SUMS.items():
                 _move("tileloadd64", register, totals.address(i, column + j), totals.row_stride)
 
-        panel = strip.b.start(config, column).cast(config.multiplier.word)
+        panel = strip.b.address(0, column).cast(config.multiplier.word)
         next_rows = strip.ahead[0]
         paths = [next_rows.path(column // SIDE + half) for half in (0, 1)]
         with loop(0, strip.words, SIDE) as k:

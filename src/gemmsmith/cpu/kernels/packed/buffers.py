@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gemmsmith.cpu.kernels.packed.config import Config, Sizes
-from gemmsmith.cpu.kernels.packed.panels import Panels, as_words, either, pack_lhs
+from gemmsmith.cpu.kernels.packed.panels import Panels, as_words, pack_lhs
 from gemmsmith.cpu.kernels.packed.prepacked import Prepacked, convert_panels
 from gemmsmith.cpu.kernels.packed.sharing import Block, Step
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
@@ -51,7 +51,8 @@ class Buffers:
         )
         # With one layer no sum is kept for long, and the totals of one strip serve all.
         are_kept = self.sizes.layers > 1
-        return either(are_kept & (block.slot >= 0), shared, own).at(select(are_kept, row, 0), 0)
+        totals = Matrix.either(are_kept & (block.slot >= 0), shared, own)
+        return totals.at(select(are_kept, row, 0), 0)
 
     def rows(self, a: Matrix, rows: Value, depth: Value) -> Matrix:
         """A group of rows of `a`, as words."""
@@ -60,7 +61,7 @@ class Buffers:
         is_copied = not config.reads_lhs_in_place or self.sizes.copies_lhs != 0
         with when(is_copied):
             pack_lhs(config, a, rows, depth, copy, self._own(places.staging))
-        return copy if is_copied is True else either(is_copied, copy, as_words(config, a))
+        return copy if is_copied is True else Matrix.either(is_copied, copy, as_words(config, a))
 
     def panels(self, block: Block, step: Step) -> Panels | Prepacked:
         """A layer of a block's columns of `b`, packed."""
@@ -73,7 +74,7 @@ class Buffers:
         with when(self.sizes.shares_rhs != 0):
             shared = self.task.shared.shifted(places.shared_panels + number * places.block_stride)
             start.pointer = shared.cast(start.dtype)
-        panels = Panels(start.pointer, places.panel_stride)
+        panels = Panels(start.pointer, places.panel_stride, self.config.columns)
 
         # The thread's last step may have used the very same panels.
         last_used = self.task.scratch.cast(int64)
@@ -89,14 +90,15 @@ class Buffers:
         self, number: Value, b: Matrix, depth: Value, columns: Value, panels: Panels
     ) -> None:
         """Each thread that needs the panels claims some of them to pack, until none is left."""
-        config, task, width = self.config, self.task, PANELS_PER_CLAIM * self.config.columns
+        task, width = self.task, PANELS_PER_CLAIM * self.config.columns
         claims = 2 * (self.sizes.division.open_blocks + number)
         finished, pieces = claims + 1, ceil_div(columns, width)
 
         piece = Variable(task.signal(claims) - 1)
         with loop_while(lambda: piece.value < pieces):
             j = piece.value * width
-            self._pack(b.at(0, j), depth, minimum(columns - j, width), panels.at(config, j))
+            claimed = panels._replace(pointer=panels.address(0, j))
+            self._pack(b.at(0, j), depth, minimum(columns - j, width), claimed)
             task.signal(finished)
             piece.value = task.signal(claims) - 1
         task.wait(finished, pieces)

@@ -25,7 +25,9 @@ from gemmsmith.tracer import Value, ceil_div, loop, minimum, when
 def packed(
     config: Config, sizes: Sizes, batch: Product, task: Task, pack: Packer = pack_rhs
 ) -> None:
-    buffers, batch = Buffers(config, sizes, task, pack), _as_stored(config, batch)
+    a = Prepacked.of(batch.a, config.lhs.panels, batch.m, batch.k)
+    b = Prepacked.of(batch.b, config.rhs.panels, batch.k, batch.n)
+    buffers, batch = Buffers(config, sizes, task, pack), replace(batch, operands=(a, b))
     multiply_strip = (amx if config.uses_amx else strips).multiply_strip
 
     with amx.registers(config), blocks_of(task, config, sizes.division, batch) as block:
@@ -60,9 +62,3 @@ def packed(
 @routine
 def _finish(config: Config, out: Output, totals: Matrix, rows: Value, columns: Value) -> None:
     out.write_block(totals, rows, columns, config.lanes)
-
-
-def _as_stored(config: Config, batch: Product) -> Product:
-    a = Prepacked.of(batch.a, config.lhs.panels, batch.m, batch.k)
-    b = Prepacked.of(batch.b, config.rhs.panels, batch.k, batch.n)
-    return replace(batch, operands=(a, b))

@@ -32,8 +32,7 @@ class Lookahead(NamedTuple):
         return self.pointer.shifted(minimum(tile, self.paths - 1) * self.path_stride)
 
     def fetch(self, path: Pointer, word: Value) -> None:
-        for line in range(self.lines):
-            prefetch(path.shifted(word * self.word_stride).shifted(line * CACHE_LINE), level=2)
+        prefetch(path.shifted(word * self.word_stride), self.lines * CACHE_LINE, level=2)
 
 
 def for_strip(
@@ -79,10 +78,8 @@ def _next_columns(config: Config, layer: Product, strip: Value, strips: Value) -
 def _next_panels(config: Config, layer: Product, strip: Value, strips: Value) -> Lookahead:
     """Of a packed weight, each strip fetches its share of every panel."""
     first, second = layer.b.address(0, 0), layer.b.address(0, config.columns)
-    panels, panel_bytes = (
-        ceil_div(layer.n, config.columns),
-        (second.address - first.address).to(int64),
-    )
+    panels = ceil_div(layer.n, config.columns)
+    panel_bytes = (second.address - first.address).to(int64)
     word_bytes = config.columns * config.multiplier.depth * first.dtype.itemsize
     start = first.shifted(strip * panel_bytes // strips)
     return Lookahead(

@@ -8,18 +8,17 @@ from typing import NamedTuple
 
 from gemmsmith.cpu.kernels.packed.config import UNROLL, Config
 from gemmsmith.cpu.kernels.packed.lookahead import Lookahead
-from gemmsmith.cpu.kernels.packed.panels import Panels, either, load_vector
+from gemmsmith.cpu.kernels.packed.panels import Panels, load_vector
 from gemmsmith.cpu.kernels.packed.prepacked import Prepacked
 from gemmsmith.cpu.kernels.registers import pinned, pinned_pointer
 from gemmsmith.cpu.kernels.task import CACHE_LINE
-from gemmsmith.cpu.kernels.vectors import prefetch
+from gemmsmith.cpu.kernels.vectors import in_turns, prefetch
 from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import (
     Index,
     Pointer,
     Value,
     Variable,
-    loop,
     when,
 )
 
@@ -37,7 +36,7 @@ class Sums(NamedTuple):
         totals = self.totals.at(0, column - self.out_columns)
         if isinstance(self.out_columns, int):
             return totals
-        return either(column < self.out_columns, self.out.at(0, column), totals)
+        return Matrix.either(column < self.out_columns, self.out.at(0, column), totals)
 
 
 class Strip(NamedTuple):
@@ -81,17 +80,14 @@ def multiply_tile(config: Config, strip: Strip, tile: Tile, starts: Pointer | No
             for b_word, total in zip(b_words, sums_row, strict=True):
                 total.value = pinned(multiplier.multiply_add(a_word, b_word, total.value))
 
+    def fetch(k: Value) -> None:
+        for ahead, path in paths:
+            ahead.fetch(path, k)
+
     kept = strip.sums.at(tile.column)
     _prefetch_tile(config, kept, tile)
     paths = [(ahead, ahead.path(tile.column // config.columns)) for ahead in strip.ahead]
-    unrolled = strip.words - strip.words % UNROLL
-    with loop(0, unrolled, UNROLL) as k:
-        for ahead, path in paths:
-            ahead.fetch(path, k)
-        for offset in range(UNROLL):
-            step(k + offset)
-    with loop(unrolled, strip.words) as k:
-        step(k)
+    in_turns(strip.words, UNROLL, fetch, step)
 
     totals = [multiplier.finish(total.value).to(kept.dtype) for row in sums for total in row]
     _keep(kept, tile, totals, strip.is_first)

@@ -11,6 +11,7 @@ from functools import cache
 
 from gemmsmith import dtypes
 from gemmsmith.cpu.kernels.registers import pinned
+from gemmsmith.cpu.kernels.vectors import pair_products
 from gemmsmith.cpu.target import Target, may_use_tiles
 from gemmsmith.dtypes import DType, bfloat16, bool_, float32, int8, int16, int32, int64, uint8
 from gemmsmith.precision import Levels, Precision, holds
@@ -126,12 +127,9 @@ class PairDot(Multiplier):
     name = "pairwise multiply-add"
 
     def multiply_add(self, a: Value, b: Value, sums: Value) -> Value:
-        bits = 32 * b.lanes
         if has_vnni(target()):
-            return _intrinsic(f"llvm.x86.avx512.vpdpwssd.{bits}", sums, a, b)
-        name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-        pairs = a.view(int16), b.view(int16)
-        return sums + native(f"llvm.x86.{name}", *pairs, result=sums.op.type, pure=True)
+            return _intrinsic(f"llvm.x86.avx512.vpdpwssd.{32 * b.lanes}", sums, a, b)
+        return sums + pair_products(a.view(int16), b.view(int16))
 
 
 @dataclass(frozen=True)

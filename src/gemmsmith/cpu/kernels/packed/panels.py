@@ -10,12 +10,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from gemmsmith.cpu.kernels.packed.config import Config, Operand
 from gemmsmith.cpu.kernels.routine import routine
 from gemmsmith.cpu.kernels.task import CACHE_LINE
-from gemmsmith.cpu.kernels.vectors import prefetch, transposed
+from gemmsmith.cpu.kernels.vectors import in_vectors, prefetch, transposed
 from gemmsmith.dtypes import UNSIGNED, DType, bool_, uint32
 from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import (
@@ -28,6 +29,7 @@ from gemmsmith.tracer import (
     constant,
     loop,
     minimum,
+    round_up,
     select,
     vector,
     when,
@@ -45,21 +47,15 @@ class Panels(NamedTuple):
     pointer: Pointer
     stride: Index
     """Bytes from one panel to the next."""
+    width: int
 
-    def address(self, config: Config, word: Index, column: Index) -> Pointer:
-        panel, within = column // config.columns, column % config.columns
-        return self.pointer.shifted(panel * self.stride) + within + word * config.columns
-
-    def at(self, config: Config, column: Index) -> Panels:
-        """The panels from the one that starts at this column."""
-        return Panels(self.start(config, column), self.stride)
-
-    def start(self, config: Config, column: Index) -> Pointer:
-        return self.address(config, 0, column)
+    def address(self, word: Index, column: Index) -> Pointer:
+        panel, within = column // self.width, column % self.width
+        return self.pointer.shifted(panel * self.stride) + within + word * self.width
 
     def reader(self, config: Config, column: Value) -> Callable[..., Value]:
         """Loads vectors from one panel, given a word and an `offset` in columns past `column`."""
-        first, width = self.start(config, column), config.columns
+        first, width = self.address(0, column), self.width
         return lambda word, offset: load_vector(first + word * width + offset, config.lanes)
 
 
@@ -97,7 +93,7 @@ def pack_rhs(
     """Write `depth` by `columns` numbers of `b` as panels."""
 
     def store(word: Index, column: Index, words: Value) -> None:
-        store_vector(panels.address(config, word, column), config.multiplier.rhs_words(words))
+        store_vector(panels.address(word, column), config.multiplier.rhs_words(words))
 
     lines = _Lines(config, config.rhs, b.T, columns, depth)
     if config.rhs.along_k:
@@ -110,13 +106,6 @@ def as_words(config: Config, rows: Matrix) -> Matrix:
     """Rows that are words as they lie in memory."""
     word = config.multiplier.word
     return Matrix(rows.pointer.cast(word), rows.row_stride, word.itemsize)
-
-
-def either(condition: Value | bool, first: Matrix, second: Matrix) -> Matrix:
-    """One of two plain matrices, chosen at run time."""
-    address = select(condition, first.pointer.address, second.pointer.address)
-    row_stride = select(condition, first.row_stride, second.row_stride)
-    return Matrix(Pointer.at(address, second.dtype), row_stride, second.column_stride)
 
 
 @dataclass(frozen=True)
@@ -142,7 +131,7 @@ class _Lines:
         lanes, numbers = config.lanes, config.multiplier.depth
         words = ceil_div(self.depth, numbers)
         height, width = (self.count, words) if along_k else (words, self.count)
-        staged = Matrix.dense(staging, ceil_div(width, lanes) * lanes)
+        staged = Matrix.dense(staging, round_up(width, lanes))
 
         with loop(0, height, lanes) as top:
             if along_k:
@@ -157,7 +146,7 @@ class _Lines:
                 with when(~is_whole):
                     band.copy(staged.store)
                 in_place = as_words(config, band.source if along_k else band.source.T)
-                rows = either(is_whole, in_place, staged)
+                rows = Matrix.either(is_whole, in_place, staged)
             else:
                 band.copy(staged.store)
                 rows = staged
@@ -172,15 +161,12 @@ class _Lines:
         numbers = multiplier.depth
         step = numbers if dtype is bool_ else numbers * self.config.lanes
 
-        def words(line: Value, k: Value, count: Value | None) -> Value:
-            return multiplier.words(self.source.load(line, k, step, count).to(dtype))
+        def copy(line: Value, k: Value, count: Value | None) -> None:
+            loaded = self.source.load(line, k, step, count).to(dtype)
+            store(line, k // numbers, multiplier.words(loaded))
 
-        whole = self.depth - self.depth % step
         with loop(self.count) as line:
-            with loop(0, whole, step) as k:
-                store(line, k // numbers, words(line, k, None))
-            with when(whole < self.depth):
-                store(line, whole // numbers, words(line, whole, self.depth - whole))
+            in_vectors(self.depth, step, partial(copy, line))
 
     def _copy_across_k(self, store: Store) -> None:
         """Each word gathers its numbers from several rows of memory."""
@@ -206,8 +192,7 @@ class _Lines:
                         store(word, left + j, words(word, left + j, numbers, None))
 
         # What is left along the right and bottom edges is read with masks.
-        at_once = multiplier.words_at_once
-        all_words = ceil_div(self.depth, numbers * at_once) * at_once
+        all_words = round_up(ceil_div(self.depth, numbers), multiplier.words_at_once)
         with loop(select(wide < self.count, 0, banded), all_words) as word:
             rows = minimum(self.depth - word * numbers, numbers)
             with loop(select(word < banded, wide, 0), self.count, lanes) as line:

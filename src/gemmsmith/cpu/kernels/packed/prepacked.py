@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Self
 
 from gemmsmith.cpu.kernels.packed.config import Config, PanelShape
 from gemmsmith.cpu.kernels.packed.panels import Panels, store_vector
@@ -35,20 +35,34 @@ class PanelEncoding:
 
 def padded_size(shape: PanelShape, rows: Any, columns: Any) -> tuple[Any, Any]:
     """The words and columns that are stored, for traced and Python integers alike."""
-    words = ceil_div(rows, shape.numbers * WORD_MULTIPLE) * WORD_MULTIPLE
-    return words, round_up(columns, shape.width)
+    return round_up(ceil_div(rows, shape.numbers), WORD_MULTIPLE), round_up(columns, shape.width)
 
 
 @dataclass(frozen=True, eq=False)
-class Prepacked(Matrix):
-    """Part of a packed weight, from row `top` and column `left`. It can only be read by rows."""
+class EncodedMatrix(Matrix):
+    """Part of an encoded weight. It has no address of its own, so it counts where it starts."""
+
+    top: Index = 0
+    left: Index = 0
+    is_transposed: bool = False
+
+    @property
+    def T(self) -> Self:
+        return replace(self, is_transposed=not self.is_transposed)
+
+    def at(self, row: Index, column: Index) -> Self:
+        if self.is_transposed:
+            row, column = column, row
+        return replace(self, top=self.top + row, left=self.left + column)
+
+
+@dataclass(frozen=True, eq=False)
+class Prepacked(EncodedMatrix):
+    """Part of a packed weight. It can only be read by rows."""
 
     shape: PanelShape = PanelShape(1, 1)  # noqa: RUF009
     size: tuple[Index, Index] = (0, 0)
     """The `padded_size` of the whole."""
-    top: Index = 0
-    left: Index = 0
-    is_transposed: bool = False
 
     @classmethod
     def of(cls, matrix: Matrix, shape: PanelShape | None, rows: Value, columns: Value) -> Matrix:
@@ -57,15 +71,6 @@ class Prepacked(Matrix):
             return matrix
         parts = {field.name: getattr(matrix, field.name) for field in fields(Matrix)}
         return cls(**parts, shape=shape, size=padded_size(shape, rows, columns))
-
-    @property
-    def T(self) -> Prepacked:
-        return replace(self, is_transposed=not self.is_transposed)
-
-    def at(self, row: Index, column: Index) -> Prepacked:
-        if self.is_transposed:
-            row, column = column, row
-        return replace(self, top=self.top + row, left=self.left + column)
 
     def address(self, row: Index, column: Index) -> Pointer:
         """That of the word which holds this element."""
@@ -98,9 +103,6 @@ class Prepacked(Matrix):
 
         return self.decode(vector([load_piece(first) for first in range(0, lanes, piece)]))
 
-    def start(self, config: Config, column: Index) -> Pointer:
-        return self.address(0, column)
-
     def reader(self, config: Config, column: Value) -> Callable[..., Value]:
         """As `Panels.reader`."""
         first, multiplier = self.address(0, column), config.multiplier
@@ -119,9 +121,9 @@ def convert_panels(
 ) -> None:
     """`pack_rhs`, for panels that have the right shape already."""
     assert isinstance(b, Prepacked)
-    at_once = config.multiplier.words_at_once
+    words = round_up(ceil_div(depth, config.multiplier.depth), config.multiplier.words_at_once)
     with loop(0, columns, config.columns) as column:
         read = b.reader(config, column)
-        with loop(ceil_div(depth, config.multiplier.depth * at_once) * at_once) as word:
+        with loop(words) as word:
             for j in range(0, config.columns, config.lanes):
-                store_vector(panels.address(config, word, column) + j, read(word, j))
+                store_vector(panels.address(word, column) + j, read(word, j))

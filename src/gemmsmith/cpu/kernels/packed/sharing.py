@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 from gemmsmith.cpu.kernels.division import share
@@ -73,8 +72,7 @@ def blocks_of(task: Task, config: Config, division: Division, batch: Product) ->
             column_block = panel_set % division.column_blocks
             i, m = _span(row_block, division.row_blocks, batch.m, config.rows)
             j, n = _span(column_block, division.column_blocks, batch.n, config.columns)
-            a, b, out = whole.a.at(i, 0), whole.b.at(0, j), whole.out.at(i, j)
-            yield Block(replace(whole, operands=(a, b), out=out, m=m, n=n), panel_set, slot)
+            yield Block(whole.part(i, j, m, n), panel_set, slot)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from gemmsmith.tracer import (
     maximum,
     minimum,
     otherwise,
+    round_up,
     select,
     stack,
     when,
@@ -77,7 +78,7 @@ def _in_wide_tiles(config: Config, columns: Value) -> Value:
     A narrow tile has one vector less.
     """
     vectors = ceil_div(columns, config.lanes)
-    narrow_tiles = ceil_div(vectors, config.vectors) * config.vectors - vectors
+    narrow_tiles = round_up(vectors, config.vectors) - vectors
     return maximum(vectors - narrow_tiles * (config.vectors - 1), 0) * config.lanes
 
 

@@ -11,7 +11,7 @@ from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import DType, bool_
 from gemmsmith.precision import Levels, Precision, holds
 from gemmsmith.problem import Layout, Problem
-from gemmsmith.tracer import ceil_div
+from gemmsmith.tracer import ceil_div, round_up
 
 TRANSPOSED_GROUP = 48
 """Rows of `a` to transpose at a time: whole tiles, whole vectors and whole cache lines."""
@@ -46,7 +46,7 @@ def configure(problem: Problem, target: Target) -> Config:
         panels_at_once=panels_at_once,
         lhs=lhs,
         rhs=rhs,
-        group=rows if lhs.along_k else ceil_div(TRANSPOSED_GROUP, rows) * rows,
+        group=rows if lhs.along_k else round_up(TRANSPOSED_GROUP, rows),
         packs_rhs=packs_rhs,
         rhs_prefetches=_rhs_prefetches(problem, rhs, packs_rhs, strips),
         stores_sums=problem.out_can_hold_sums and not uses_amx,
@@ -95,7 +95,9 @@ def _operand(
     along_k = 0 < abs(along) <= abs(across) or not across
     holds_words = (
         _is_unchanged(levels, dtype)
-        and _runs_plainly(layout, along if along_k else across, dtype)
+        and layout.dtype is dtype
+        and layout.is_plain
+        and (along if along_k else across) == dtype.itemsize
         and (whole_words if along_k else dtype.itemsize >= 4)
     )
     return Operand(dtype, along_k, holds_words)
@@ -106,7 +108,3 @@ def _is_unchanged(levels: Levels, dtype: DType) -> bool:
     if levels.memory is not dtype or dtype is bool_:
         return False
     return holds(levels.stage, dtype) and holds(levels.register, dtype)
-
-
-def _runs_plainly(layout: Layout, stride: int, dtype: DType) -> bool:
-    return layout.dtype is dtype and stride == dtype.itemsize and layout.is_plain

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import operator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
-from gemmsmith.cpu.kernels.packed.multipliers import ByteDot, PairDot, has_vnni
+from gemmsmith.cpu.kernels.packed.multipliers import ByteDot, has_vnni
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.quant import streaming
-from gemmsmith.cpu.kernels.quant.streaming import Config, Sizes, tiles_of
+from gemmsmith.cpu.kernels.quant.streaming import Config, Sizes, steps_of
 from gemmsmith.cpu.kernels.quant.weights import groups_of, rounds_weights
 from gemmsmith.cpu.kernels.task import Task
+from gemmsmith.cpu.kernels.vectors import pair_products
 from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import float32, int8, int16, int32, uint8
 from gemmsmith.precision import Levels
@@ -31,7 +32,6 @@ from gemmsmith.tracer import (
     constant,
     fma,
     fold_lanes,
-    loop,
     maximum,
     minimum,
     native,
@@ -47,23 +47,19 @@ STEP, SUMS = RUN // 4, RUN // 4 + 1
 def int8_dots(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
     format = config.format
     batch = replace(batch, operands=(replace(batch.a, conversions=(float32,)), batch.b))
+    stage = partial(_round_to_bytes, group=format.group)
 
-    def stage(activations: Value, record: Pointer) -> None:
-        _round_to_bytes(activations, record, format.group)
-
-    with tiles_of(config, sizes, batch, task, stage) as tile:
-        with loop(tile.runs) as run:
-            records = tile.records_of(run)
-            for v, weights in enumerate(tile.weights_of(run)):
-                for group, octets in enumerate(groups_of(format)):
-                    quads, scale, offset = _group(format, weights, octets)
-                    for i, record in enumerate(records):
-                        floats, words = record.cast(float32), record.cast(int32)
-                        dot = _dot(quads, words + group * len(quads), format.bits).to(float32)
-                        total = tile.totals[i, v]
-                        total.value = fma(dot, scale * floats[STEP], total.value)
-                        if offset is not None:
-                            total.value = fma(offset, floats[SUMS + group], total.value)
+    with steps_of(config, sizes, batch, task, stage) as step:
+        for v, weights in enumerate(step.weights):
+            for group, octets in enumerate(groups_of(format)):
+                quads, scale, offset = _group(format, weights, octets)
+                for i, record in enumerate(step.records):
+                    floats, words = record.cast(float32), record.cast(int32)
+                    dot = _dot(quads, words + group * len(quads), format.bits).to(float32)
+                    total = step.totals[i, v]
+                    total.value = fma(dot, scale * floats[STEP], total.value)
+                    if offset is not None:
+                        total.value = fma(offset, floats[SUMS + group], total.value)
 
 
 def _round_to_bytes(x: Value, record: Pointer, group: int) -> None:
@@ -102,10 +98,8 @@ def _dot(quads: list[Value], words: Pointer, bits: int) -> Value:
     # Sums of pairs are added in 16 bits for as long as they cannot overflow.
     at_once = max(1, 2**15 // (2 * 127 << bits))
     for first in range(0, len(pairs), at_once):
-        short = reduce(operator.add, pairs[first : first + at_once]).view(int32)
-        total = PairDot(int16, int16, int32).multiply_add(
-            constant(0x1_0001, int32, lanes), short, total
-        )
+        short = reduce(operator.add, pairs[first : first + at_once])
+        total += pair_products(constant(1, int16, 2 * lanes), short)
     return total
 
 

@@ -9,6 +9,7 @@ from gemmsmith.cpu.kernels.costs import CYCLE
 from gemmsmith.cpu.kernels.packed import config as dense
 from gemmsmith.cpu.kernels.packed import kernel, planning
 from gemmsmith.cpu.kernels.packed.panels import Panels
+from gemmsmith.cpu.kernels.packed.prepacked import EncodedMatrix
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.quant.weights import VectorPanel, ask_for, groups_of, rounds_weights
 from gemmsmith.cpu.kernels.routine import routine
@@ -19,7 +20,6 @@ from gemmsmith.quant import PANEL, RUN, Format
 from gemmsmith.quant.decoding import OCTET
 from gemmsmith.quant.orientation import format_of
 from gemmsmith.schedule import Schedule
-from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import Index, Pointer, Value, ceil_div, loop, round_up
 
 
@@ -29,18 +29,11 @@ class Config(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Weights(Matrix):
-    """`q.T`. A part of it has no address of its own, so it keeps count of where it starts."""
+class Weights(EncodedMatrix):
+    """Part of `q.T`."""
 
     format: Any = None
     depth: Index = 0
-    first_row: Index = 0
-    first_column: Index = 0
-
-    def at(self, row: Index, column: Index) -> Weights:
-        return replace(
-            self, first_row=self.first_row + row, first_column=self.first_column + column
-        )
 
 
 def decoding(config: Config, sizes: dense.Sizes, batch: Product, task: Task) -> None:
@@ -56,15 +49,15 @@ def _decode_block(
 ) -> None:
     """Write `depth` by `columns` weights as panels. A block starts on a run and on a vector."""
     with loop(0, columns, config.lanes) as j:
-        source = VectorPanel.of(b.format, b.pointer, b.depth, b.first_column + j, config.lanes)
+        source = VectorPanel.of(b.format, b.pointer, b.depth, b.left + j, config.lanes)
         with loop(0, depth, RUN) as k:
-            run = source.run((b.first_row + k) // RUN)
+            run = source.run((b.top + k) // RUN)
             # The next panel's share of the block is a whole row away, where no hardware looks.
             ask_for(run, ahead=PANEL * b.format.row_bytes(b.depth))
             for octets in groups_of(b.format):
                 scaling = run.scaling(octets.start)
                 with loop(octets.start, octets.stop) as octet:
-                    first = panels.address(config, k + octet * OCTET, j)
+                    first = panels.address(k + octet * OCTET, j)
                     for i, weight in enumerate(run.weights(octet, scaling)):
                         (first + i * config.columns).store(b.decode(weight).to(first.dtype))
 

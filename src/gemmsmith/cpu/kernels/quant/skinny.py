@@ -12,7 +12,7 @@ from functools import reduce
 
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.quant import streaming
-from gemmsmith.cpu.kernels.quant.streaming import Config, Sizes, tiles_of
+from gemmsmith.cpu.kernels.quant.streaming import Config, Sizes, steps_of
 from gemmsmith.cpu.kernels.quant.weights import groups_of, rounds_weights
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.target import Target
@@ -34,18 +34,16 @@ def skinny(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
         record.cast(acc).store(activations.to(acc))
         record.cast(acc)[SUM] = fold_lanes(activations.to(acc))
 
-    with tiles_of(config, sizes, batch, task, stage) as tile:
-        with loop(tile.runs) as run:
-            rows = [record.cast(acc) for record in tile.records_of(run)]
-            weights = tile.weights_of(run)
-            for octets in groups_of(config.format):
-                scalings = [vector.scaling(octets.start) for vector in weights]
-                dots = _dots(config, rows, weights, octets)
-                for (i, v), total in tile.totals.items():
-                    scale, _, offset = scalings[v]
-                    total.value = fma(dots[i, v], scale.to(acc), total.value)
-                    if offset is not None:
-                        total.value = fma(rows[i][SUM], offset.to(acc), total.value)
+    with steps_of(config, sizes, batch, task, stage) as step:
+        rows = [record.cast(acc) for record in step.records]
+        for octets in groups_of(config.format):
+            scalings = [vector.scaling(octets.start) for vector in step.weights]
+            dots = _dots(config, rows, step.weights, octets)
+            for (i, v), total in step.totals.items():
+                scale, _, offset = scalings[v]
+                total.value = fma(dots[i, v], scale.to(acc), total.value)
+                if offset is not None:
+                    total.value = fma(rows[i][SUM], offset.to(acc), total.value)
 
 
 def _dots(

@@ -17,6 +17,7 @@ from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.quant.weights import VectorPanel, ask_for
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
+from gemmsmith.cpu.kernels.vectors import in_vectors
 from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import int64
 from gemmsmith.problem import Problem
@@ -32,7 +33,7 @@ from gemmsmith.tracer import (
     constant,
     loop,
     minimum,
-    otherwise,
+    round_up,
     stack,
     when,
 )
@@ -70,37 +71,26 @@ class Sizes(NamedTuple):
     chunks: Index
 
 
-@dataclass(frozen=True, eq=False)
-class Tile:
-    config: Config
-    panels: list[VectorPanel]
+class Step(NamedTuple):
+    """A tile, for one run along K."""
+
+    records: list[Pointer]
+    """One for each row."""
+    weights: list[Run]
     """One for each vector."""
-    records: Pointer
-    runs: Value
     totals: dict[tuple[int, int], Variable]
     """For each place, a vector that starts at zero, and that the kernel adds to."""
 
-    def records_of(self, run: Value) -> list[Pointer]:
-        """One for each row."""
-        rows, size = self.config.rows, self.config.record_bytes
-        return [self.records.shifted(run * rows + i, size) for i in range(rows)]
-
-    def weights_of(self, run: Value) -> list[Run]:
-        """One for each vector."""
-        runs = [panel.run(run) for panel in self.panels]
-        ask_for(runs[0], ahead=PREFETCH_BYTES)
-        return runs
-
 
 @contextmanager
-def tiles_of(
+def steps_of(
     config: Config,
     sizes: Sizes,
     batch: Product,
     task: Task,
     stage: Callable[[Value, Pointer], None],
-) -> Iterator[Tile]:
-    """Repeat the body for each tile of a task. `stage` makes a record of 32 activations."""
+) -> Iterator[Step]:
+    """Repeat the body for each run of each tile. `stage` makes a record of 32 activations."""
     band, chunk = task.index // sizes.chunks, task.index % sizes.chunks
     product, top = batch.item(band // sizes.bands), band % sizes.bands * sizes.band_rows
     rows, runs = minimum(product.m - top, sizes.band_rows), ceil_div(product.k, RUN)
@@ -109,7 +99,7 @@ def tiles_of(
         _stage_band(config, product.a.at(top, 0), rows, product.k, records, stage)
         held[0] = band + 1
 
-    acc = product.out.epilogue.accumulator
+    acc = product.accumulator
     sums = Matrix.dense(stack(acc, config.rows * config.columns), config.columns)
     left = chunk * sizes.chunk_columns
     with loop(left, minimum(left + sizes.chunk_columns, product.n), config.columns) as j:
@@ -118,7 +108,12 @@ def tiles_of(
         panels = [replace(first, row=start + v * config.lanes) for v in range(config.vectors)]
         with loop(0, rows, config.rows) as i:
             totals = {place: Variable(constant(0, acc, config.lanes)) for place in config.places}
-            yield Tile(config, panels, records.shifted(i * runs, config.record_bytes), runs, totals)
+            own, size = records.shifted(i * runs, config.record_bytes), config.record_bytes
+            with loop(runs) as run:
+                staged = [own.shifted(run * config.rows + row, size) for row in range(config.rows)]
+                weights = [panel.run(run) for panel in panels]
+                ask_for(weights[0], ahead=PREFETCH_BYTES)
+                yield Step(staged, weights, totals)
             for (row, v), total in totals.items():
                 sums.store(row, v * config.lanes, total.value)
             height, width = minimum(rows - i, config.rows), minimum(product.n - j, config.columns)
@@ -135,18 +130,15 @@ def _stage_band(
 ) -> None:
     """The last tile is filled by repeating the last row, and the last run with zeros."""
     runs = ceil_div(depth, RUN)
-    with loop(ceil_div(rows, config.rows) * config.rows) as i:
+    with loop(round_up(rows, config.rows)) as i:
         row, within = minimum(i, rows - 1), i % config.rows
         first = records.shifted((i - within) * runs + within, config.record_bytes)
-        with loop(runs) as run:
-            k, record = run * RUN, first.shifted(run * config.rows, config.record_bytes)
-            if config.format.block:
-                stage(a.load(row, k, RUN), record)
-            else:
-                with when(k + RUN <= depth):
-                    stage(a.load(row, k, RUN), record)
-                with otherwise():
-                    stage(a.load(row, k, RUN, count=depth - k), record)
+
+        def stage_run(k: Value, count: Value | None) -> None:
+            record = first.shifted(k // RUN * config.rows, config.record_bytes)
+            stage(a.load(row, k, RUN, count), record)
+
+        in_vectors(depth, RUN, stage_run)
 
 
 def tile_rows(m: int, most: int) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.vectors import prefetch
 from gemmsmith.dtypes import float32, int32
 from gemmsmith.precision import Precision, holds
@@ -47,8 +46,7 @@ def ask_for(run: Run, ahead: Index) -> None:
     """Prefetch as many bytes as a panel's run takes, fields included, from `ahead` of this one."""
     format = run.panel.format
     fields = format.field_bytes * RUN / format.block if format.block else 0
-    for offset in range(0, int(PANEL * (RUN * format.bits / 8 + fields)), CACHE_LINE):
-        prefetch(run.words.shifted(ahead + offset))
+    prefetch(run.words.shifted(ahead), int(PANEL * (RUN * format.bits / 8 + fields)))
 
 
 def rounds_weights(precision: Precision) -> bool:

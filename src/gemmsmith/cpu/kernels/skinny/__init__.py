@@ -2,6 +2,7 @@
 
 dots      the kernel for an operand that is contiguous along K
 strips    the kernel for one that is contiguous across K
+sweeps    the same for very few rows and a wide operand. It shares `steps` with `strips`
 methods   each kernel's tile and cost
 planning  the choice between them, and the division into blocks
 cutting   when the result is too small to divide, and K must be

@@ -1,55 +1,37 @@
-"""How both skinny kernels cut a result into blocks, and a block's rows into tiles."""
+"""How the skinny kernels cut a result into blocks, and a block's rows into tiles."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from gemmsmith.cpu.kernels.division import share
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.skinny.config import Config, Sizes
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.dtypes import int64
-from gemmsmith.tiles import Matrix, Output
-from gemmsmith.tracer import Index, Value, Variable, ceil_div, loop, loop_while, minimum, select
-
-
-class Block(NamedTuple):
-    """A rectangle of one result, with its rows of `a` and its columns of `b`."""
-
-    a: Matrix
-    b: Matrix
-    out: Output
-    rows: Value
-    columns: Value
-    k: Value
+from gemmsmith.tiles import Matrix
+from gemmsmith.tracer import Index, Value, Variable, loop, loop_while, minimum, round_up, select
 
 
 @contextmanager
-def blocks_of(task: Task, config: Config, sizes: Sizes, batch: Product) -> Iterator[Block]:
+def blocks_of(task: Task, config: Config, sizes: Sizes, batch: Product) -> Iterator[Product]:
     """Repeat the body for each block of a task."""
     first, stop = share(task.index, sizes.tasks, sizes.units)
-    unit, operand = Variable(first), config.arithmetic.operand
+    unit, grid = Variable(first), sizes.grid
     with loop_while(lambda: unit.value < stop):
-        band, across = unit.value // sizes.units_per_row, unit.value % sizes.units_per_row
-        units = minimum(sizes.units_per_row - across, sizes.units_per_block)
+        band, across = unit.value // grid.units_per_row, unit.value % grid.units_per_row
+        units = minimum(grid.units_per_row - across, grid.units_per_block)
         units = minimum(units, stop - unit.value)
         unit.value += units
 
-        product, row_block = batch.item(band // sizes.row_blocks), band % sizes.row_blocks
-        row, next_row = (product.m * (row_block + i) // sizes.row_blocks for i in (0, 1))
+        product, row_block = batch.item(band // grid.row_blocks), band % grid.row_blocks
+        row, next_row = (product.m * (row_block + i) // grid.row_blocks for i in (0, 1))
         shift = columns_to_line(product.b, sizes)
-        column = select(across > 0, across * sizes.unit_columns + shift, 0)
-        next_column = minimum((across + units) * sizes.unit_columns + shift, product.n)
-        yield Block(
-            a=product.a.at(row, 0).to(operand),
-            b=product.b.at(0, column).to(operand),
-            out=product.out.at(row, column),
-            rows=next_row - row,
-            columns=next_column - column,
-            k=product.k,
-        )
+        column = select(across > 0, across * grid.unit_columns + shift, 0)
+        next_column = minimum((across + units) * grid.unit_columns + shift, product.n)
+        block = product.part(row, column, next_row - row, next_column - column)
+        yield block.to(config.arithmetic.operand)
 
 
 def columns_to_line(b: Matrix, sizes: Sizes) -> Value:
@@ -62,7 +44,7 @@ def for_each_tile(
 ) -> None:
     """Call `body(row, height)` for tiles that cover `rows` exactly, the taller ones first."""
     height = config.heights[0]
-    short_rows = (ceil_div(rows, height) * height - rows) * (height - 1)
+    short_rows = (round_up(rows, height) - rows) * (height - 1)
     with loop(first, rows - short_rows, height) as row:
         body(row, height)
     if len(config.heights) > 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
 from gemmsmith.tracer import Index
@@ -16,30 +16,33 @@ class Config:
     """The rows of a register tile: one number, or two adjacent ones that add up to any block."""
     width: int
     """The columns of a register tile."""
-    staged_stride: int
+    staged_stride: int = 0
     """Bytes between rows of `a` when it is copied to scratch, or 0 if it is read in place."""
     prefetches: int = 0
     """How many rows or columns of `b` each turn of a tile's loop asks for."""
-    sweeps: bool = False
-    """Whether one tile's height of `a` meets whole rows of `b`, a few at a time."""
     spreads: bool = False
     """Whether the lines of `b` that are read side by side lie far apart, rather than adjacent.
 
     Each then runs on into the next line, as one long stream, which memory serves a tenth faster.
-    They are an odd number of lines apart, to fall in different sets of the cache.
     """
     stores_sums: bool = False
     """Whether `out` could hold the sums, since they are the result as they are."""
 
 
+class Grid(NamedTuple):
+    """The units of one result, and how many of a row's make a block."""
+
+    row_blocks: Any
+    unit_columns: Any
+    """A unit of work is a block's rows by this many columns."""
+    units_per_row: Any
+    units_per_block: Any
+
+
 class Sizes(NamedTuple):
     tasks: Index
     units: Index
-    """A unit of work is a block's rows by `unit_columns` columns."""
-    unit_columns: Index
-    units_per_row: Index
-    units_per_block: Index
-    row_blocks: Index
+    grid: Grid
     depth: Index
     """The length of a step along K."""
     line_mask: Index

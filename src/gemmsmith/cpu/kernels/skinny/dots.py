@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gemmsmith.cpu.kernels.division import odd
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.skinny.blocks import blocks_of, for_each_tile
 from gemmsmith.cpu.kernels.skinny.config import Config, Sizes
@@ -23,29 +24,31 @@ def dots(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
 
     with blocks_of(task, config, sizes, batch) as block:
         # A tile's columns lie `spacing` apart, and those of the next tile are `advance` further.
-        groups = ceil_div(block.columns, width) | config.spreads
+        groups = ceil_div(block.n, width)
+        if config.spreads:
+            groups = odd(groups)
         spacing, advance = (groups, 1) if config.spreads else (1, width)
         sums = buffers.partial if config.spreads else buffers.sums
-        arithmetic.clear(sums, block.rows, groups * width)
-        tiles = ceil_div(block.rows, config.heights[0])
-        pace = ceil_div(_turn(config, block.b) * _size(block.b), tiles)
+        arithmetic.clear(sums, block.m, groups * width)
+        tiles = ceil_div(block.m, config.heights[0])
+        pace = ceil_div(_turn(config, block.b) * block.b.pointer.dtype.itemsize, tiles)
 
         with loop(0, block.k, sizes.depth) as k:
             b, depth = block.b.at(k, 0).T, minimum(block.k - k, sizes.depth)
-            a = rows_of_a(config, block.a.at(0, k), buffers, block.rows, depth)
+            a = rows_of_a(config, block.a.at(0, k), buffers, block.m, depth)
             with loop(groups) as group:
                 # Past the last column a tile repeats it, and those sums are never written out.
-                j, last = group * advance, block.columns - 1
+                j, last = group * advance, block.n - 1
                 columns = [b.at(minimum(j + i * spacing, last), 0) for i in range(width)]
                 next_step = depth * b.column_stride - j * b.row_stride
                 ahead = Variable(select(group + 1 < groups, advance * b.row_stride, next_step))
                 tile = _Tile(config, a, columns, sums.at(0, group * width), depth, ahead, pace)
-                for_each_tile(config, block.rows, tile.multiply)
+                for_each_tile(config, block.m, tile.multiply)
 
         if config.spreads:
-            _put_in_order(sums, buffers.sums, block.rows, groups, width)
+            _put_in_order(sums, buffers.sums, block.m, groups, width)
         finished = buffers.sums.to(batch.accumulator)
-        block.out.write_block(finished, block.rows, block.columns, arithmetic.lanes)
+        block.out.write_block(finished, block.m, block.n, arithmetic.lanes)
 
 
 def _put_in_order(spread: Matrix, ordered: Matrix, rows: Value, groups: Value, width: int) -> None:
@@ -102,8 +105,4 @@ class _Tile(NamedTuple):
 def _turn(config: Config, b: Matrix) -> int:
     """How far along K one turn of a tile's loop goes: a cache line, in up to four vectors."""
     lanes = config.arithmetic.operand_lanes
-    return lanes * min(4, ceil_div(CACHE_LINE, lanes * _size(b)))
-
-
-def _size(b: Matrix) -> int:
-    return b.pointer.dtype.itemsize
+    return lanes * min(4, ceil_div(CACHE_LINE, lanes * b.pointer.dtype.itemsize))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from gemmsmith.cpu.kernels.skinny.config import Config
-from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.vectors import prefetch
 from gemmsmith.tiles import Matrix
-from gemmsmith.tracer import Cursor, Index, Value, Variable, ceil_div, minimum, select
+from gemmsmith.tracer import Cursor, Index, Value, Variable, ceil_div, minimum, round_up, select
 
 UNROLL = 4
 """Rows of `b` in one turn of a tile's loop."""
@@ -20,23 +19,18 @@ class Lookahead:
     def __init__(self, config: Config, b: Matrix, j: Value, columns: Value, depth: Value) -> None:
         self._rows_per_turn, self._stride = config.prefetches, b.row_stride
         self._row_bytes = config.width * b.pointer.dtype.itemsize
-        if not self._rows_per_turn:
-            return
-        span = ceil_div(columns, config.width) * config.width
+        span = round_up(columns, config.width)
         column = j + minimum(ceil_div(DISTANCE, self._row_bytes) * config.width, span)
         wraps = column >= span
         self._row = Cursor(b.address(select(wraps, depth, 0), column - select(wraps, span, 0)))
-        self._tiles_left = Variable(UNROLL // self._rows_per_turn)
+        self._tiles_left = Variable(UNROLL // max(self._rows_per_turn, 1))
 
     def pace(self) -> Index:
         """Begin a tile. Once the whole strip has been asked for, later tiles stand still."""
-        if not self._rows_per_turn:
-            return 0
         self._tiles_left.value -= 1
         return (self._tiles_left.value >= 0).to(self._tiles_left.dtype) * self._stride
 
     def fetch(self, pace: Index) -> None:
         for _ in range(self._rows_per_turn):
-            for offset in range(0, self._row_bytes, CACHE_LINE):
-                prefetch(self._row.pointer.shifted(offset), level=2)
+            prefetch(self._row.pointer, self._row_bytes, level=2)
             self._row.pointer = self._row.pointer.shifted(pace)

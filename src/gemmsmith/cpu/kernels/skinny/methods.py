@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from gemmsmith.cpu.kernels.skinny.config import Config
 from gemmsmith.cpu.kernels.skinny.dots import dots
 from gemmsmith.cpu.kernels.skinny.lookahead import UNROLL
 from gemmsmith.cpu.kernels.skinny.staging import LARGEST_SQUARE
-from gemmsmith.cpu.kernels.skinny.strips import SWEEP_DEPTH, strips
+from gemmsmith.cpu.kernels.skinny.strips import strips
+from gemmsmith.cpu.kernels.skinny.sweeps import SWEEP_DEPTH, sweeps
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.target import Target
 from gemmsmith.precision import Levels
@@ -42,38 +44,43 @@ class Method(NamedTuple):
     """For one product of the batch."""
 
 
-def by_strips(problem: Problem, target: Target) -> Method:
-    parts = _parts_along_k(problem)
-    arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
-    m, n, k, b, size = problem.m, problem.n, problem.k, problem.b, arithmetic.operand.itemsize
-    is_wide = b.has_contiguous_rows and abs(b.row_stride) > WIDE_BYTES
-    is_large = parts * k * n * b.dtype.itemsize > target.caches.l2
-    has_short_rows = n * b.dtype.itemsize <= LONG_ROW_BYTES
-    most_swept = _sweep_height(arithmetic, target) if has_short_rows else 1
-    sweeps = is_wide and m <= most_swept and k >= SWEEP_DEPTH
-    streams = is_wide and is_large and not sweeps
+def by_sweeps(problem: Problem, target: Target) -> Method | None:
+    """Where sweeps can serve, they take the place of strips."""
+    arithmetic, m = Arithmetic.of(problem.epilogue.accumulator, target), problem.m
+    has_short_rows = problem.n * problem.b.dtype.itemsize <= LONG_ROW_BYTES
+    tallest = min(6, (_registers(arithmetic, target) - 3) * arithmetic.registers // 2)
+    if not _is_wide(problem.b) or m > (tallest if has_short_rows else 1) or problem.k < SWEEP_DEPTH:
+        return None
+    vectors = 2 if m <= 2 else 2 // arithmetic.registers
+    spreads = _streams(problem, target) and has_short_rows and not problem.has_fixed_order
+    config = Config(arithmetic, (m,), vectors * arithmetic.lanes, spreads=spreads)
+    return _in_steps(sweeps, problem, target, config, SWEEP_DEPTH)
 
-    if sweeps:
-        heights, vectors = _heights(m, m), 2 if m <= 2 else 2 // arithmetic.registers
-    else:
-        rows, columns = (side if side <= FITTED else 1 << 20 for side in (m, n))
-        heights, vectors = _strip_tile(rows, columns, streams, arithmetic, target)
-    width, tiles = vectors * arithmetic.lanes, ceil_div(m, heights[0])
-    depth = SWEEP_DEPTH if sweeps else _strip_depth(streams, tiles, width * size, target)
-    rereads_a = n > 8 * width and m > 1
-    stages_a = rereads_a or not _is_held(problem.a, problem.precision.lhs, arithmetic)
-    config = Config(
-        arithmetic,
-        heights,
-        width,
-        staged_stride=stages_a * padded(SUM_BLOCK * size),
-        prefetches=streams * {1: UNROLL, 2: 2, 3: 2}.get(tiles, 1),
-        sweeps=sweeps,
-        spreads=sweeps and is_large and has_short_rows and not problem.has_fixed_order,
-        stores_sums=problem.out_can_hold_sums and problem.out.dtype is arithmetic.total,
-    )
-    cycles = _strips_cycles(problem, config, depth) + _strided_cycles(problem, width, parts, target)
-    return Method(strips, problem, config, depth, cycles)
+
+def by_strips(problem: Problem, target: Target) -> Method:
+    arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
+    streams = _streams(problem, target)
+    rows, columns = (side if side <= FITTED else 1 << 20 for side in (problem.m, problem.n))
+    heights, vectors = _strip_tile(rows, columns, streams, arithmetic, target)
+    width, tiles = vectors * arithmetic.lanes, ceil_div(problem.m, heights[0])
+    depth = _strip_depth(streams, tiles, width * arithmetic.operand.itemsize, target)
+    prefetches = {1: UNROLL, 2: 2, 3: 2}.get(tiles, 1) if streams else 0
+    config = Config(arithmetic, heights, width, prefetches=prefetches)
+    return _in_steps(strips, problem, target, config, depth)
+
+
+def _in_steps(
+    kernel: Callable[..., None], problem: Problem, target: Target, config: Config, depth: int
+) -> Method:
+    """Settle what `steps_of` does for either kernel: where it reads `a`, and keeps the sums."""
+    arithmetic = config.arithmetic
+    rereads_a = problem.n > 8 * config.width and problem.m > 1
+    if rereads_a or not _is_held(problem.a, problem.precision.lhs, arithmetic):
+        config = replace(config, staged_stride=padded(SUM_BLOCK * arithmetic.operand.itemsize))
+    if problem.out_can_hold_sums and problem.out.dtype is arithmetic.total:
+        config = replace(config, stores_sums=True)
+    cycles = _steps_cycles(problem, config, depth, is_swept=kernel is sweeps)
+    return Method(kernel, problem, config, depth, cycles + _strided_cycles(problem, config, target))
 
 
 def by_dots(problem: Problem, target: Target) -> Method:
@@ -97,11 +104,21 @@ def by_dots(problem: Problem, target: Target) -> Method:
         arithmetic,
         heights,
         width,
-        staged_stride=stages_a * padded((deepest + 4 * lanes) * size),
-        prefetches=width * (streams and tiles > 1),
+        staged_stride=padded((deepest + 4 * lanes) * size) if stages_a else 0,
+        prefetches=width if streams and tiles > 1 else 0,
         spreads=streams and tiles == 1 and k >= 256 and n > FITTED,
     )
     return Method(dots, problem, config, depth, _dots_cycles(problem, config, depth))
+
+
+def _is_wide(b: Layout) -> bool:
+    return b.has_contiguous_rows and abs(b.row_stride) > WIDE_BYTES
+
+
+def _streams(problem: Problem, target: Target) -> bool:
+    """Whether wide rows of `b` come from beyond L2."""
+    b_bytes = _parts_along_k(problem) * problem.k * problem.n * problem.b.dtype.itemsize
+    return _is_wide(problem.b) and b_bytes > target.caches.l2
 
 
 def _parts_along_k(problem: Problem) -> int:
@@ -111,34 +128,27 @@ def _parts_along_k(problem: Problem) -> int:
     return problem.batch[0] if steps == (k * a.column_stride, k * b.row_stride) else 1
 
 
-def _strips_cycles(problem: Problem, config: Config, depth: int) -> float:
+def _steps_cycles(problem: Problem, config: Config, depth: int, is_swept: bool) -> float:
     m, n, k, b, arithmetic = problem.m, problem.n, problem.k, problem.b, config.arithmetic
     tiles, strip_count = ceil_div(m, config.heights[0]), ceil_div(n, config.width)
     height, vectors = m / tiles, config.width // arithmetic.lanes
-    per_step = 2 * height * vectors if config.sweeps else 14 + height * vectors
+    per_step = 2 * height * vectors if is_swept else 14 + height * vectors
     per_tile = k * _step_cycles(height, vectors, arithmetic) + ceil_div(max(k, 1), depth) * per_step
 
     # Complex numbers are interleaved in the panel too, so each tile parts them again.
     conversions = strip_count * (tiles if arithmetic.total.is_complex else 1)
-    copies = ceil_div(m, BLOCK_ROWS) * (
-        n % config.width > 0 if b.has_contiguous_rows else strip_count
-    )
-    reading = conversions * costs.conversion_cycles(b) + copies * _staging_cycles(
-        b, arithmetic.lanes
-    )
+    staged_strips = min(n % config.width, 1) if b.has_contiguous_rows else strip_count
+    staging = ceil_div(m, BLOCK_ROWS) * staged_strips * _staging_cycles(b, arithmetic.lanes)
+    reading = k * vectors * (conversions * costs.conversion_cycles(b) + staging)
     written = n % config.width if config.stores_sums else n
-    return (
-        tiles * strip_count * per_tile
-        + k * vectors * reading
-        + _other_cycles(problem, config, written)
-    )
+    return tiles * strip_count * per_tile + reading + _other_cycles(problem, config, written)
 
 
-def _strided_cycles(problem: Problem, width: int, parts: int, target: Target) -> float:
+def _strided_cycles(problem: Problem, config: Config, target: Target) -> float:
     """What strips lose where they cross the rows of a large array, which no prefetcher follows."""
-    m, a, cycles = problem.m, problem.a, 0.0
+    m, a, width, cycles = problem.m, problem.a, config.width, 0.0
     a_bytes = m * problem.k * a.dtype.itemsize
-    if abs(a.column_stride) > WIDE_BYTES and parts * a_bytes > target.caches.l2:
+    if abs(a.column_stride) > WIDE_BYTES and _parts_along_k(problem) * a_bytes > target.caches.l2:
         cycles += a_bytes / 2
     if problem.n > 4 * width and m * problem.n * problem.out.dtype.itemsize > target.caches.l2:
         cycles += 2 * m * ceil_div(problem.n, width)
@@ -146,12 +156,8 @@ def _strided_cycles(problem: Problem, width: int, parts: int, target: Target) ->
 
 
 def _dots_cycles(problem: Problem, config: Config, depth: int) -> float:
-    k, b, width, lanes = (
-        problem.k,
-        problem.b.transposed(),
-        config.width,
-        config.arithmetic.operand_lanes,
-    )
+    k, b = problem.k, problem.b.transposed()
+    width, lanes = config.width, config.arithmetic.operand_lanes
     tiles = ceil_div(problem.m, config.heights[0])
     height = problem.m / tiles
     loads = (height + width * costs.vector_cycles(b, lanes)) / 2
@@ -209,10 +215,6 @@ def _heights(m: int, tallest: int) -> tuple[int, ...]:
         return (m,)
     height = ceil_div(m, ceil_div(m, tallest)) if m <= FITTED else tallest
     return (height, height - 1) if height > 1 else (1,)
-
-
-def _sweep_height(arithmetic: Arithmetic, target: Target) -> int:
-    return min(6, (_registers(arithmetic, target) - 3) * arithmetic.registers // 2)
 
 
 def _registers(arithmetic: Arithmetic, target: Target) -> int:

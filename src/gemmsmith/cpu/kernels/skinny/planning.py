@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from functools import lru_cache, partial
 from operator import attrgetter
-from typing import NamedTuple
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.division import (
@@ -15,10 +14,11 @@ from gemmsmith.cpu.kernels.division import (
     task_count,
 )
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
-from gemmsmith.cpu.kernels.skinny.config import Sizes
+from gemmsmith.cpu.kernels.skinny.config import Grid, Sizes
 from gemmsmith.cpu.kernels.skinny.dots import dots
-from gemmsmith.cpu.kernels.skinny.methods import BLOCK_ROWS, Method, by_dots, by_strips
+from gemmsmith.cpu.kernels.skinny.methods import BLOCK_ROWS, Method, by_dots, by_strips, by_sweeps
 from gemmsmith.cpu.kernels.skinny.staging import LARGEST_SQUARE
+from gemmsmith.cpu.kernels.skinny.strips import strips
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem
@@ -51,7 +51,7 @@ def best_way(problem: Problem, target: Target) -> Method:
 
 @lru_cache(maxsize=4)
 def best_method(problem: Problem, target: Target) -> Method:
-    methods = [by_strips(problem, target)]
+    methods = [by_sweeps(problem, target) or by_strips(problem, target)]
     if not problem.has_fixed_order and problem.k > 1 and problem.n >= problem.m:
         methods.append(by_dots(problem, target))
     return min(methods, key=attrgetter("cycles"))
@@ -64,15 +64,6 @@ def parallelism(method: Method) -> int:
     return problem.batch_count * blocks
 
 
-class Grid(NamedTuple):
-    """The units of one result, and how many of a row's make a block."""
-
-    row_blocks: int
-    unit_columns: int
-    units_per_row: int
-    units_per_block: int
-
-
 def _divide(method: Method, target: Target, seconds: float, threads: int) -> Tasks:
     problem, config, arithmetic = method.problem, method.config, method.config.arithmetic
     grid = _grid(method, target, threads, seconds)
@@ -81,7 +72,7 @@ def _divide(method: Method, target: Target, seconds: float, threads: int) -> Tas
     rows, columns = ceil_div(problem.m, grid.row_blocks), grid.units_per_block * grid.unit_columns
 
     # Strips that start on cache lines share none, which repays a ragged strip at each end.
-    aligns = method.kernel is not dots and config.prefetches and problem.n >= 32 * config.width
+    aligns = method.kernel is strips and config.prefetches and problem.n >= 32 * config.width
     line_mask = CACHE_LINE - 1 if aligns and problem.b.row_stride % CACHE_LINE == 0 else 0
     # Rows of `out` are often a power of two apart, and then only a few can stay in cache.
     out_is_large = problem.m * abs(problem.out.row_stride) > target.caches.l1
@@ -96,7 +87,7 @@ def _divide(method: Method, target: Target, seconds: float, threads: int) -> Tas
     sizes = Sizes(
         tasks=tasks,
         units=units,
-        **grid._asdict(),
+        grid=grid,
         depth=method.depth,
         line_mask=line_mask,
         sums_in_out=config.stores_sums and not revisits_out,
@@ -106,7 +97,7 @@ def _divide(method: Method, target: Target, seconds: float, threads: int) -> Tas
         sums_stride=sums_stride,
     )
     details = {
-        "method": "sweeps" if config.sweeps else method.kernel.__name__,
+        "method": method.kernel.__name__,
         "tile": f"{config.heights[0]} x {config.width}",
         "block": f"{rows} x {min(columns, problem.n)} x {method.depth}",
     }
@@ -139,7 +130,7 @@ def _grid(method: Method, target: Target, threads: int, seconds: float) -> Grid:
 def _run_columns(method: Method) -> int:
     """The fewest columns that a block should have."""
     config, problem = method.config, method.problem
-    if method.kernel is dots or not (config.sweeps or config.prefetches):
+    if method.kernel is dots or (method.kernel is strips and not config.prefetches):
         return max(config.width, 16)
     # With more rows there is more arithmetic to hide the waste behind.
     return max(RUN_BYTES // ceil_div(problem.m, 8), RUN_BYTES // 8) // problem.b.dtype.itemsize

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from gemmsmith.cpu.kernels.routine import routine
 from gemmsmith.cpu.kernels.skinny.config import Config, Sizes
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
-from gemmsmith.cpu.kernels.vectors import transposed
+from gemmsmith.cpu.kernels.vectors import in_vectors, transposed
 from gemmsmith.dtypes import DType
 from gemmsmith.tiles import Matrix
-from gemmsmith.tracer import Index, Value, loop, minimum, when
+from gemmsmith.tracer import Index, Value, loop, minimum
 
 LARGEST_SQUARE = 8
 """The side of the squares that `stage` transposes. Larger ones are slow to compile."""
@@ -53,17 +53,12 @@ def stage(source: Matrix, copy: Matrix, rows: Value, columns: Value, lanes: int)
     if source.T.has_contiguous_rows and not source.has_contiguous_rows:
         _stage_by_squares(source.T, copy, rows, columns, min(lanes, LARGEST_SQUARE))
         return
-    whole = columns - columns % lanes
     with loop(rows) as i:
-        with loop(0, whole, lanes) as j:
-            copy.store(i, j, source.load(i, j, lanes))
-        with when(whole < columns):
-            copy.store(i, whole, source.load(i, whole, lanes, count=columns - whole))
+        in_vectors(columns, lanes, lambda j, n: copy.store(i, j, source.load(i, j, lanes, n)))
 
 
 def _stage_by_squares(source: Matrix, copy: Matrix, rows: Value, columns: Value, side: int) -> None:
     """`source` holds the block's transpose. Columns past the last one repeat it."""
-    whole = rows - rows % side
     with loop(0, columns, side) as j:
         lines = [source.at(minimum(j + lane, columns - 1), 0) for lane in range(side)]
 
@@ -72,7 +67,4 @@ def _stage_by_squares(source: Matrix, copy: Matrix, rows: Value, columns: Value,
             for row, values in enumerate(transposed(square)):
                 copy.store(i + row, j, values)
 
-        with loop(0, whole, side) as i:
-            copy_square(i, None)
-        with when(whole < rows):
-            copy_square(whole, rows - whole)
+        in_vectors(rows, side, copy_square)
