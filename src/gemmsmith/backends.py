@@ -74,7 +74,7 @@ def home_of(device: str) -> str:
 
 
 def for_arrays(home: str, asked: str | None) -> str:
-    """The device that multiplies arrays which lie on `home`."""
+    """The device that works on arrays which lie on `home`."""
     if home == HOST:
         return asked or home
     if asked not in (None, home, home.partition(":")[0]):

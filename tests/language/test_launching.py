@@ -24,6 +24,14 @@ def test_arrays_change_in_place(device, request):
     np.testing.assert_array_equal(x, np.arange(100) / 2)
 
 
+def test_a_gpu_takes_empty_arrays_and_drops_no_store_to_a_read_only_one(driver):  # noqa: F811
+    scale.launch(np.empty(0, "f4"), 2.0, 0, blocks=1, device="cuda")
+    x = np.frombuffer(np.ones(4, "f4").tobytes(), "f4")
+    scale.launch(x, 2.0, 0, blocks=1, device="cuda")
+    with pytest.raises(ValueError, match="read-only"):
+        scale.launch(x, 2.0, 4, blocks=1, device="cuda")
+
+
 def test_numpy_numbers_keep_their_types():
     x = np.ones(3)
     scale.launch(x, np.float64(0.1), np.int64(3), blocks=1, device="sim:sm_80")
@@ -62,7 +70,8 @@ def test_both_sides_of_a_race_are_named_even_in_a_helper():
         (np.ones(8, "f4")[::2], {}, "contiguous copy"),
         (np.ones(4, ">f4"), {}, "plain values"),
         (np.ones(4, "f4"), {"blocks": 0}, "from 1 to"),
-        (np.ones(4, "f4"), {"device": "cpu"}, "names no GPU"),
+        (np.ones(4, "f4"), {"device": "cpu"}, "one thread on the CPU, not 64"),
+        (np.ones(4, "f4"), {"device": "gpu"}, "unknown device"),
         (np.ones(4, "f8"), {}, r"convert one of them with \.to"),
         (np.array(["a"]), {}, "is not a type|cannot"),
     ],

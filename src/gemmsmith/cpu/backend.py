@@ -11,13 +11,14 @@ from gemmsmith import forks
 from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels import adding, naive, packed, quant, skinny, small, split_k
 from gemmsmith.cpu.kernels.launch import threads_for
+from gemmsmith.cpu.runtime import user_kernels
 from gemmsmith.cpu.runtime.chain import Chain
 from gemmsmith.cpu.runtime.pool import own_scratch
 from gemmsmith.cpu.runtime.program import Program, trace
 from gemmsmith.cpu.target import Target, host
 from gemmsmith.cpu.threads import get_num_threads
 from gemmsmith.problem import Problem, Sum
-from gemmsmith.schedule import Backend, Choice, Executable, Family, Schedule
+from gemmsmith.schedule import Backend, Choice, Executable, Family, Schedule, UserKernel
 from gemmsmith.schedule.choice import choose
 
 FAMILIES = (naive.FAMILY, packed.FAMILY, skinny.FAMILY, small.FAMILY, split_k.FAMILY)
@@ -45,6 +46,9 @@ class Cpu(Backend):
 
     def prepare_sum(self, problem: Sum) -> CpuExecutable:
         return CpuExecutable(problem, self, Choice(self.add(problem), {}))
+
+    def launch(self, kernel: UserKernel, values: Sequence[Any], blocks: int) -> None:
+        user_kernels.launch(kernel, values, blocks, self.machine)
 
     def run_all(
         self, calls: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]

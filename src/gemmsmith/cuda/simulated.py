@@ -10,14 +10,14 @@ import numpy as np
 from gemmsmith import sim
 from gemmsmith.cuda import gpus, tensor_maps
 from gemmsmith.cuda.backend import GpuExecutable, Nvidia
-from gemmsmith.cuda.ptx import compile_kernel
+from gemmsmith.cuda.ptx import compile_kernel, compile_user_kernel
 from gemmsmith.cuda.tensor_maps import TensorMap
 from gemmsmith.dtypes import DType
 from gemmsmith.gpu.arguments import Scalar
 from gemmsmith.gpu.extents import extents
 from gemmsmith.gpu.launch import Launch
 from gemmsmith.problem import OUT, Place, Problem
-from gemmsmith.schedule import Schedule, Workspace
+from gemmsmith.schedule import Schedule, UserKernel, Workspace
 from gemmsmith.schedule.choice import choose
 from gemmsmith.schedule.steps import ALIGNMENT
 from gemmsmith.sim.host import Region, encode_tiled
@@ -34,6 +34,18 @@ class Simulator(Nvidia):
         self, problem: Problem, kernel: str | None = None, on_host: bool = True
     ) -> Simulated:
         return Simulated(problem, self, choose(problem, self, kernel))
+
+    def launch(self, kernel: UserKernel, values: Sequence[Any], blocks: int) -> sim.Report:
+        if not all(isinstance(value, np.ndarray | np.generic) for value in values):
+            raise ValueError("the simulator takes NumPy arrays; convert with numpy.asarray")
+        program = compile_user_kernel(kernel, self.machine.kernel_arch)
+        passed = [x if isinstance(x, np.ndarray) else x.tobytes() for x in values]
+        text, shared = program.text, program.shared_bytes
+        try:
+            return sim.launch(text, passed, grid=blocks, block=kernel.threads, shared_bytes=shared)
+        except sim.Hazard as hazard:
+            hazard.sources = program.origins
+            raise
 
 
 class Simulated(GpuExecutable):

@@ -1,8 +1,9 @@
-"""The kernel language: what our own GPU kernels are written in, for writing others.
+"""The kernel language: what our own kernels are written in. docs/writing-kernels.md is its manual.
 
-docs/writing-kernels.md is its manual.
+It has all of `gemmsmith.math` too, but not in `__all__`, where `round` would hide Python's.
 """
 
+from gemmsmith import math as _math
 from gemmsmith.cuda.parts.fragments import read_fragment, write_fragment
 from gemmsmith.cuda.parts.layouts import FragmentLayout
 from gemmsmith.cuda.parts.mma import Accumulator, Mma
@@ -39,7 +40,8 @@ from gemmsmith.gpu.threads import (
 )
 from gemmsmith.language.launching import kernel
 from gemmsmith.language.ring import Ring
-from gemmsmith.tracer import (
+from gemmsmith.math import *  # noqa: F403
+from gemmsmith.tracer import (  # type: ignore[assignment]
     Pointer,
     TraceError,
     Value,
@@ -70,4 +72,4 @@ __all__ = [
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list({*__all__, *_math.__all__})

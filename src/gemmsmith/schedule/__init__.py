@@ -6,9 +6,10 @@ rewrites  ways to turn a problem into others
 choice    which family serves, and by which of its schedules
 """
 
-from gemmsmith.schedule.protocols import Backend, Choice, Executable, Family, Solver
+from gemmsmith.schedule.protocols import Backend, Choice, Executable, Family, Solver, UserKernel
 from gemmsmith.schedule.steps import WORKSPACE, Schedule, Workspace
 
 __all__ = [
-    "WORKSPACE", "Backend", "Choice", "Executable", "Family", "Schedule", "Solver", "Workspace",
+    "WORKSPACE", "Backend", "Choice", "Executable", "Family", "Schedule", "Solver", "UserKernel",
+    "Workspace",
 ]  # fmt: skip

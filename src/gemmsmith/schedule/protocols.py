@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from gemmsmith.dtypes import DType
 from gemmsmith.precision import Precision
 from gemmsmith.problem import Problem, Result, Sum, Unsupported
 from gemmsmith.schedule.steps import Schedule
@@ -53,6 +54,15 @@ class Solver(NamedTuple):
         return min(self.every(problem), key=attrgetter("seconds"))
 
 
+class UserKernel(NamedTuple):
+    """A `gemmsmith.language` kernel, with its keywords given. Equal ones trace alike."""
+
+    body: Callable[..., None]
+    threads: int
+    signature: tuple[tuple[str, DType, bool], ...]
+    """The name and type of each argument, and whether it is an array."""
+
+
 class Backend(ABC):
     """A device: its families, and how their launches are compiled and run."""
 
@@ -71,6 +81,10 @@ class Backend(ABC):
 
         With `on_host` the addresses are host memory, which a GPU copies there and back.
         """
+
+    def launch(self, kernel: UserKernel, values: Sequence[Any], blocks: int) -> Any:
+        """Run a user's kernel on dense arrays and NumPy's numbers."""
+        raise Unsupported(f"{self.name} runs no kernels of gemmsmith.language")
 
     def families_for(self, problem: Problem) -> Sequence[Family]:
         return self.families

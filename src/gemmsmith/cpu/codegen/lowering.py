@@ -23,6 +23,7 @@ INSTRUCTIONS = {
     },
     "cmpxchg": "cmpxchg {0}, {1}, {2} seq_cst seq_cst",
     "fence": "fence seq_cst",
+    "return": "ret void",
     "call": "call {type} {0.name}({rest})",
     # Empty assembly, through which LLVM can neither see a value nor move a load or another pin.
     "pin": 'call {type} asm sideeffect "", "={register},0"({0})',
@@ -90,7 +91,7 @@ class _FunctionWriter(Writer):
         self.write(op.blocks[0])
         self.do(f"br label %{latch}")
         self.begin(latch)
-        self.do(f"{following} = add {'nsw' if signed else ''} {index}, {step.name}")
+        self.do(f"{following} = add {'nsw' * (op.type.dtype is int64)} {index}, {step.name}")
         again = self.compare(less, Typed(index.type, following), stop, 1)
         hints = self._loop_hints(op.attrs["unroll"])
         self.do(f"br {again}, label %{body}, label %{end}, !llvm.loop {hints}")

@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from gemmsmith.cuda.backend import GpuExecutable, Nvidia
-from gemmsmith.cuda.driver import first_use, tuning
+from gemmsmith.cuda.driver import first_use, tuning, user_kernels
 from gemmsmith.cuda.driver.device import is_capturing, open_device
 from gemmsmith.cuda.driver.launches import Launcher
 from gemmsmith.cuda.driver.transfers import Run, on_device, run_on_host_arrays
 from gemmsmith.gpu.extents import extents, with_extents
 from gemmsmith.problem import Problem, Unsupported
-from gemmsmith.schedule import Choice, Schedule
+from gemmsmith.schedule import Choice, Schedule, UserKernel
 from gemmsmith.schedule.choice import choose
 
 
@@ -24,6 +24,9 @@ class Cuda(Nvidia):
 
     def prepare(self, problem: Problem, kernel: str | None, on_host: bool) -> OnDevice:
         return (OnHost if on_host else OnDevice)(problem, self, kernel)
+
+    def launch(self, kernel: UserKernel, values: Sequence[Any], blocks: int) -> None:
+        user_kernels.launch(kernel, values, blocks, self.device)
 
     def trusts(self, schedule: Schedule) -> bool:
         return first_use.verdict(self.device, schedule) != "failed"

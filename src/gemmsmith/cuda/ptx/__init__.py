@@ -13,7 +13,8 @@ from gemmsmith.cuda.ptx.emitter import TENSOR_MAP, Emitter, parameter_name
 from gemmsmith.cuda.ptx.listing import identifier
 from gemmsmith.dtypes import DType, bfloat16, e4m3, e5m2, float16, float32, int32, tf32
 from gemmsmith.gpu.launch import Kernel
-from gemmsmith.tracer import Dialect, Function, tracing
+from gemmsmith.schedule import UserKernel
+from gemmsmith.tracer import Dialect, Function, parameter, pointer_parameter, tracing
 from gemmsmith.tracer.ir import Op
 
 _SOURCES = ("cuda", "gpu", "tiles", "dtypes", "tracer", "epilogue", "quant")
@@ -75,6 +76,19 @@ def compile_kernel(kernel: Kernel) -> Program:
     return program
 
 
+@lru_cache(maxsize=256)
+def compile_user_kernel(kernel: UserKernel, arch: int) -> Program:
+    """It is never kept on disk, since no key could name all that the function depends on."""
+
+    def body(_: None) -> None:
+        # Escapes keep apart the names that differ only in letters which PTX lacks.
+        names = ((ascii(name)[1:-1], t, array) for name, t, array in kernel.signature)
+        kernel.body(*((pointer_parameter if array else parameter)(x, t) for x, t, array in names))
+
+    body.__name__ = kernel.body.__name__
+    return trace_kernel(Kernel(body, None, arch, kernel.threads))
+
+
 def trace_kernel(kernel: Kernel) -> Program:
     conversions = frozenset(pair for pair, arch in _CONVERSIONS.items() if arch <= kernel.arch)
     name = identifier(f"gemmsmith_{kernel.body.__name__}")
@@ -99,7 +113,7 @@ def trace_kernel(kernel: Kernel) -> Program:
 
 
 def _module(function: Function, kernel: Kernel, body: str) -> str:
-    suffix = "a" if re.search("wgmma|setmaxnreg", body) else ""
+    suffix = "a" if re.search(r"(wgmma|setmaxnreg)\.", body) else ""
     lines = [f".target sm_{kernel.arch}{suffix}", ".address_size 64", ""]
     if "shared_bytes" in function.attributes:
         lines += [".extern .shared .align 1024 .b8 shared_memory[];", ""]

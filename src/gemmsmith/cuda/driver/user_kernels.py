@@ -1,32 +1,28 @@
-"""Launching a kernel of one's own on a real GPU."""
+"""A user's kernel on a real GPU."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gemmsmith import arrays
-from gemmsmith.cuda.driver import Buffer, open_device
 from gemmsmith.cuda.driver.calls import check, cu
-from gemmsmith.cuda.gpus import Gpu
-from gemmsmith.cuda.ptx import Program
+from gemmsmith.cuda.driver.device import Device
+from gemmsmith.cuda.driver.memory import Buffer
+from gemmsmith.cuda.ptx import compile_user_kernel
+from gemmsmith.schedule import UserKernel
 
 
-def launch_on_gpu(
-    program_for: Callable[[Gpu], Program], values: list[Any], size: tuple[int, int], name: str
-) -> None:
-    """`size` is the blocks of the grid and the threads of a block."""
+def launch(kernel: UserKernel, values: Sequence[Any], blocks: int, device: Device) -> None:
     hosts = [x for x in values if isinstance(x, np.ndarray)]
-    others = [(x, lib) for x in values if (lib := arrays.library_of(x)) not in (None, arrays.NUMPY)]
-    homes = {library.view(x).device for x, library in others if library}
-    device = open_device(min(homes) if homes - {"cpu"} and name == "cuda" else name)
-    if homes - {device.name}:
+    others = [(x, lib) for x in values if (lib := arrays.library_of(x)) and lib is not arrays.NUMPY]
+    if homes := {library.view(x).device for x, library in others} - {device.name}:
         raise ValueError(f"pass NumPy arrays or arrays on {device.name}, not on {sorted(homes)}")
-    program = program_for(device.gpu)
-    joined = [library for _, library in others if library and library.has_streams]
+    program = compile_user_kernel(kernel, device.gpu.kernel_arch)
+    joined = [library for _, library in others if library.has_streams]
     stream = joined[0].stream_getter(device.name)() if joined else 0
 
     with device.current():
@@ -36,11 +32,13 @@ def launch_on_gpu(
             copies[id(host)].write(host)
         cells = [_cell(value, copies) for value in values]
         pointers = (ctypes.c_void_p * len(cells))(*(cell.ctypes.data for cell in cells))
-        geometry = (size[0], 1, 1, size[1], 1, 1, program.shared_bytes, stream)
+        geometry = (blocks, 1, 1, kernel.threads, 1, 1, program.shared_bytes, stream)
         check(cu.cuLaunchKernel(function, *geometry, ctypes.addressof(pointers), 0))
-        for host in hosts:
+        for host in sorted(hosts, key=lambda x: x.flags.writeable):
             if host.flags.writeable:
                 copies[id(host)].read(host)
+            elif copies[id(host)].read(np.empty_like(host)).tobytes() != host.tobytes():
+                raise ValueError("an array is stored to, but is read-only: pass a copy")
         if len(joined) < len(others):
             device.synchronize(stream)
 
