@@ -15,6 +15,7 @@ from gemmsmith.plans import checked_extras
 from gemmsmith.precision import Precision
 
 _calls = Calls()
+_memory = _calls.memory
 _grouped_calls = GroupedCalls()
 
 
@@ -59,24 +60,20 @@ def matmul(
             the arrays are. Host arrays are copied there and back.
         kernel: The family to use. One that cannot serve the product raises, with the reason.
     """
-    frozen = None if axes is None else frozen_axes(axes)
-    # The fields of Options, as a plain tuple, which is several times cheaper to make.
-    options = (
-        dtype,
-        casting,
-        order,
-        subok,
-        frozen,
-        out_dtype,
-        precision,
-        reproducible,
-        device,
-        kernel,
-    )
-    values = (a, b, out, alpha, beta, bias)
-    if type(extras) is not tuple or extras:
-        values += tuple(checked_extras(extras))
-    if dynamo.is_tracing():
+    is_traced, known = dynamo.is_tracing(), None
+    # The fields of Options come last.
+    arguments: Values = (
+        a, b, out, alpha, beta, bias, epilogue, extras,
+        dtype, casting, order, subok, axes, out_dtype, precision, reproducible, device, kernel,
+    )  # fmt: skip
+    if not is_traced and (known := _memory.repeat(*arguments)) is not None and known is not False:
+        return known
+
+    options = Options(*arguments[-len(Options._fields) :])
+    if axes is not None:
+        options = options._replace(axes=frozen_axes(axes))
+    values = (a, b, out, alpha, beta, bias, *checked_extras(extras))
+    if is_traced:
         return dynamo.outside_graph(_multiply_any, options, values, epilogue)
     try:
         probed = probe_all(values)
@@ -84,7 +81,9 @@ def matmul(
         probed = None
     if probed is None:
         return _multiply_any(options, values, epilogue)
-    return _calls.multiply(options, values, probed, epilogue)
+    # A list may change between calls, and the fast path would not see that.
+    is_new = known is None and axes is None and type(extras) is tuple
+    return _calls.multiply(options, values, probed, epilogue, arguments if is_new else ())
 
 
 def _multiply_any(options: Values, values: Values, epilogue: Any) -> Any:

@@ -22,9 +22,10 @@ class Kind(NamedTuple):
 
 
 def _cpu(name: str) -> Backend:
-    from gemmsmith.cpu.backend import Cpu
+    from gemmsmith.cpu.backend import cpu_for
+    from gemmsmith.cpu.target import host
 
-    return Cpu()
+    return cpu_for(host())
 
 
 def _cuda(name: str) -> Backend:

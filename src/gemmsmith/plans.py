@@ -47,11 +47,11 @@ class Plan:
         alpha = self._alpha if alpha is _PLANNED else alpha
         beta = self._beta if beta is _PLANNED else beta
         bias = self._bias if bias is _PLANNED else bias
-        is_traced = dynamo.is_tracing()
+        is_traced, known = dynamo.is_tracing(), False
         if extras is _PLANNED and not is_traced:
-            result = self._calls.repeat(a, b, out, alpha, beta, bias)
-            if result is not None:
-                return result
+            known = self._calls.memory.repeat(a, b, out, alpha, beta, bias)
+            if known is not None and known is not False:
+                return known
         extras = self._extras if extras is _PLANNED else checked_extras(extras)
         values = (a, b, out, alpha, beta, bias, *extras)
         if is_traced:
@@ -63,7 +63,8 @@ class Plan:
             probed = None
         if probed is None:
             return self._calls.multiply_any(self._options, values, self._epilogue)
-        return self._calls.multiply(self._options, values, probed, self._epilogue)
+        teach = values if known is None else ()
+        return self._calls.multiply(self._options, values, probed, self._epilogue, teach)
 
     @property
     def kernel(self) -> str:

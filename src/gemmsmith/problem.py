@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
 from typing import NamedTuple, Protocol, Self
 
 from gemmsmith.dtypes import DType
@@ -58,6 +61,16 @@ class Encoded:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @cached_property
+    def identity(self) -> bytes:
+        """Two words for native code: a number for all of its storage but the address, and that."""
+        kind = _KINDS.setdefault(self.storage[1:], next(_numbers))
+        return struct.pack("=QQ", kind, self.storage.address)
+
+
+_KINDS: dict[tuple[object, ...], int] = {}
+_numbers = count()
 
 
 @dataclass(frozen=True, eq=False)

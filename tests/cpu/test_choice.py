@@ -31,7 +31,7 @@ def problem_of(shape, layouts="rr", dtype="float32", **keywords):
         ((16, 16, 200_000), "rr", "split_k"),
         ((1_000_000, 3, 3), "rr", "small"),
         ((100_000, 4, 4, 4), "rr", "small"),
-        ((8, 8, 8), "rr", "skinny"),
+        ((8, 8, 8), "rr", "direct"),
         ((2048, 2048, 2048), "rr", "packed"),
     ],
 )
@@ -78,7 +78,7 @@ def test_there_is_work_for_64_threads(shape, layouts):
         ("split_k", (4, 4, 8), {}, "too little to split"),
         ("split_k", (900, 900, 900), {}, "large enough"),
         ("split_k", (4, 4, 9000), {"reproducible": True}, "not reproducible"),
-        ("fastest", (4, 4, 4), {}, "naive, packed, skinny"),
+        ("fastest", (4, 4, 4), {}, "naive, direct, packed"),
     ],
 )
 def test_a_family_that_cannot_serve_says_why(kernel, shape, keywords, reason):

@@ -8,6 +8,7 @@ from support.devices import on_every_device
 
 import gemmsmith as gs
 from gemmsmith import backends
+from gemmsmith.cpu.backend import Cpu
 from gemmsmith.cpu.kernels import naive
 from gemmsmith.problem import Place, Temporary
 from gemmsmith.schedule import Family, Workspace
@@ -20,7 +21,8 @@ SPLIT = SplitK(lambda problem, machine: [Cut(2, problem.k // 32 * 16)], keeps_wh
 
 
 def computed(device, family, a, b, **keywords):
-    backend, out = backends.named(device), np.full((*a.shape[:-1], b.shape[-1]), np.nan, "f4")
+    backend = Cpu() if device == "cpu" else backends.named(device)
+    out = np.full((*a.shape[:-1], b.shape[-1]), np.nan, "f4")
     backend.families_for = lambda problem: [family]
     prepared = gs.plan(a, b, out, **keywords)._prepared
     executable = backend.prepare(prepared.problem, None, on_host=True)
@@ -92,7 +94,7 @@ def test_a_result_can_be_reduced_in_place_of_being_stored():
         return [launch._replace(kernel=summing_rows).scheduled()]
 
     a, b, _ = operands()
-    backend, out = backends.named("cpu"), np.zeros((2, 5, 7), "f4")
+    backend, out = Cpu(), np.zeros((2, 5, 7), "f4")
     backend.families_for = lambda problem: [Family("sums", schedules)]
     executable = backend.prepare(gs.plan(a, b, out, epilogue="relu")._prepared.problem)
     executable.run([x.ctypes.data for x in (a, b, out)], ())

@@ -14,7 +14,6 @@ from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.runtime import program
 from gemmsmith.cpu.target import NEON
-from gemmsmith.schedule import Workspace
 
 TOOLS = ("qemu-aarch64", "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld")
 needs_qemu = pytest.mark.skipif(
@@ -42,8 +41,8 @@ def multiply_on_neon(a, b, folder, *, kernel, threads=1, **keywords):
     plan = gs.plan(a, b, **keywords)
     out = np.zeros_like(plan(a, b))
     problem = plan._prepared.problem
-    schedule = Cpu(NEON).prepare(problem, kernel).schedule
-    frame, workspace = program.Frame(problem), Workspace(schedule.stages)
+    executable = Cpu(NEON).prepare(problem, kernel)
+    schedule, workspace = executable.schedule, executable.planned.workspace
 
     memory = np.memmap(folder / "memory", np.uint8, "w+", shape=SIZE)
     end = CACHE_LINE
@@ -62,14 +61,14 @@ def multiply_on_neon(a, b, folder, *, kernel, threads=1, **keywords):
 
     arrays = [copy(x) for x in (a, b._data if isinstance(b, gs.Quantized) else b, out)]
     addresses = [*(address for address, _ in arrays), BASE + place(workspace.nbytes)]
-    for launch in schedule.launches:
+    for launch, numbers in zip(schedule.launches, executable.numbers, strict=True):
         tasks = launch.divide(threads)
         _link(jit.object_file(partial(program.trace, launch, tasks), NEON), folder)
         job = program.job_of(tasks, 1, 0)
-        table, _ = copy(np.array(program.table_of(launch, tasks, job, frame, workspace)))
+        table, _ = copy(np.array(program.table_of(tasks, job)))
         place(tasks.counters * CACHE_LINE)
         shared, scratch = (BASE + place(x) for x in (tasks.shared_bytes, tasks.scratch_bytes))
-        words, _ = copy(np.array([table, shared, *addresses], np.int64))
+        words, _ = copy(np.array([table, shared, copy(np.array(numbers))[0], *addresses], np.int64))
         struct.pack_into("=3q", memory, 0, tasks.total, words, scratch)
         with open(folder / "memory", "r+b") as file:
             subprocess.run([TOOLS[0], "-cpu", "max", folder / "kernel"], stdin=file, check=True)

@@ -10,7 +10,6 @@ from gemmsmith.arrays.adoption import (
     adopt,
     delegate,
     library_of,
-    locator,
     probe_all,
     rewrap,
 )
@@ -32,7 +31,6 @@ __all__ = [
     "delegate",
     "dense_strides",
     "library_of",
-    "locator",
     "overlaps",
     "overlaps_itself",
     "probe_all",

@@ -11,7 +11,7 @@ import numpy as np
 
 from gemmsmith import forks
 from gemmsmith.arrays import dlpack, encoded, numpy_arrays
-from gemmsmith.arrays.view import Library, Locator, Probe
+from gemmsmith.arrays.view import Library, Probe
 from gemmsmith.epilogue import is_number
 from gemmsmith.problem import Encoded
 
@@ -47,30 +47,6 @@ def probe_all(values: Sequence[Any]) -> tuple[tuple[object, ...], list[Any]]:
         signatures.append(signature)
         data.append(datum)
     return tuple(signatures), data
-
-
-def locator(arrays: Sequence[Any]) -> Locator:
-    """The `Locator` of an a, b, out and bias of any libraries. The last two may be None."""
-    kind_a, kind_b, kind_out, kind_bias = kinds = tuple(map(type, arrays))
-    probe_a, probe_b, probe_out, probe_bias = (PROBES[kind] for kind in kinds)
-    same_a, same_b, same_out, same_bias = probe_all(arrays)[0]
-
-    def locate(a: Any, b: Any, out: Any, bias: Any) -> tuple[int, int, int, int] | None:
-        if type(a) is not kind_a or type(b) is not kind_b:
-            return None
-        if type(out) is not kind_out or type(bias) is not kind_bias:
-            return None
-        signature_a, at_a = probe_a(a)
-        signature_b, at_b = probe_b(b)
-        signature_out, at_out = (None, 0) if out is None else probe_out(out)
-        signature_bias, at_bias = (None, 0) if bias is None else probe_bias(bias)
-        if signature_a != same_a or signature_b != same_b:
-            return None
-        if signature_out != same_out or signature_bias != same_bias:
-            return None
-        return at_a, at_b, at_out, at_bias
-
-    return locate
 
 
 def register(kind: type, library: Library, probe: Probe) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith import dtypes, precision
-from gemmsmith.arrays.view import Library, Locator, View
+from gemmsmith.arrays.view import Library, View
 from gemmsmith.dtypes import DType
 
 # `array.ctypes.data` takes longer than a small product. NumPy's ABI puts the data pointer straight
@@ -48,7 +48,7 @@ class NumPy(Library):
         dtype = result.dtype.numpy
         if isinstance(like, np.ndarray) and like.dtype == dtype:
             dtype = np.dtype(like.dtype.type)  # long long stays long long
-        if 0 in result.shape or list(result.strides) == sorted(result.strides, reverse=True):
+        if 0 in result.shape:
             return partial(np.empty, result.shape, dtype)
         return lambda: np.ndarray(result.shape, dtype, strides=result.strides)
 
@@ -69,29 +69,6 @@ class NumPy(Library):
         if common is dtypes.bfloat16 and not any(x.is_float and x.bits == 8 for x in (left, right)):
             return dtypes.float32  # numpy.matmul has no bfloat16 loop
         return common
-
-    def locator(self, arrays: Sequence[Any], general: Locator) -> Locator:
-        a, b, out, bias = arrays
-        is_bare = type(a) is type(b) is np.ndarray and out is bias is None
-        if not is_bare or (self.address(a) | self.address(b)) & 15:
-            return general
-        shape_a, strides_a, dtype_a = a.shape, a.strides, a.dtype
-        shape_b, strides_b, dtype_b = b.shape, b.strides, b.dtype
-        ndarray, words = np.ndarray, _WORDS
-
-        def locate(a: Any, b: Any, out: Any, bias: Any) -> tuple[int, int, int, int] | None:
-            if (
-                type(a) is type(b) is ndarray
-                and out is bias is None
-                and (a.dtype is dtype_a and a.shape == shape_a and a.strides == strides_a)
-                and (b.dtype is dtype_b and b.shape == shape_b and b.strides == strides_b)
-            ):
-                at_a, at_b = words[id(a) >> 3], words[id(b) >> 3]
-                if not (at_a | at_b) & 15:
-                    return at_a, at_b, 0, 0
-            return None
-
-        return locate
 
     def finisher(self, result: View, like: Any) -> Callable[[Any], Any] | None:
         return None if result.shape else itemgetter(())

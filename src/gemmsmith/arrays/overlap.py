@@ -22,18 +22,21 @@ def overlaps(first: View, second: View) -> bool:
 
 def overlaps_itself(view: View) -> bool:
     """Whether two elements of a view share a byte."""
-    if 0 in view.shape:
-        return False
-    reach = view.dtype.itemsize
-    for stride, length in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
-        if length > 1 and stride < reach:
-            break
-        reach += stride * (length - 1)
-    else:
+    if 0 in view.shape or is_nested(view):
         return False
     array = view.as_numpy()
     slabs = (array[(0,) * axis] for axis in range(array.ndim))
     return any(_shares_memory(slab[:1], slab[1:]) for slab in slabs)
+
+
+def is_nested(view: View) -> bool:
+    """Whether each axis steps over the whole of those with shorter strides."""
+    reach = view.dtype.itemsize
+    for stride, length in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return False
+        reach += stride * (length - 1)
+    return True
 
 
 def _shares_memory(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.autograd import forward_ad
 
 from gemmsmith import dtypes, precision
-from gemmsmith.arrays.view import Library, Locator, View, device_index
+from gemmsmith.arrays.view import Library, View, device_index
 from gemmsmith.dtypes import DType
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -176,39 +175,6 @@ class Torch(Library):
             except RuntimeError:  # it has no rule for its wider unsigned types
                 pass
         return precision.promote(left, right)
-
-    def locator(self, arrays: Sequence[Any], general: Locator) -> Locator:
-        given = itemgetter(*(index for index, array in enumerate(arrays) if array is not None))
-        tensors = given(arrays)
-        if not all(torch.is_tensor(x) and x.data_ptr() % 16 == 0 for x in tensors):
-            return general
-        # torch.compile's own check of all that `probe` reads, for several tensors in one C call.
-        guards = torch._C._dynamo.guards.TensorGuards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
-        check = guards.check
-        has_out, has_bias = arrays[2] is not None, arrays[3] is not None
-        has_parameter = any(tensor.requires_grad for tensor in tensors)
-
-        def locate(a: Any, b: Any, out: Any, bias: Any) -> tuple[int, int, int, int] | None:
-            if (
-                (out is not None) is has_out
-                and (bias is not None) is has_bias
-                and not is_watched()
-                and check(*given((a, b, out, bias)))
-                and not (has_parameter and _is_grad_enabled())
-                and forward_ad._current_level < 0
-            ):
-                at_a, at_b = a.data_ptr(), b.data_ptr()
-                at_out = out.data_ptr() if has_out else _LOW
-                at_bias = bias.data_ptr() if has_bias else _LOW
-                is_aligned = not (at_a | at_b | at_out | at_bias) & 15
-                if is_aligned and at_a >= _LOW <= at_b and at_out >= _LOW <= at_bias:
-                    return at_a, at_b, at_out, at_bias
-            # The guards also refuse one tensor given twice, and a change of inference mode.
-            return general(a, b, out, bias)
-
-        return locate
 
     def stream_getter(self, device: str) -> Callable[[], int]:
         # torch.cuda.current_stream() builds a Stream, which takes as long as a launch.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,8 +16,6 @@ from gemmsmith.problem import HOST, Encoding
 Probe = Callable[[Any], tuple[object, Any]]
 """Gives an array's signature and address. Equal signatures mean views that differ only in address,
 and by a multiple of 16."""
-Locator = Callable[[Any, Any, Any, Any], tuple[int, int, int, int] | None]
-"""Gives the addresses of an a, b, out and bias, if their signatures are the expected ones."""
 
 
 class View(NamedTuple):
@@ -90,10 +88,6 @@ class Library(ABC):
     def promote(self, left: DType, right: DType) -> DType:
         """The type of a product."""
         return precision.promote(left, right)
-
-    def locator(self, arrays: Sequence[Any], general: Locator) -> Locator:
-        """A cheaper locator for arrays like these than the general one, if the library has one."""
-        return general
 
     def stream_getter(self, device: str) -> Callable[[], int]:
         """A function that gives the caller's current stream on a GPU."""

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+from array import array
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from gemmsmith import forks
 from gemmsmith.cpu.codegen import jit
-from gemmsmith.cpu.kernels import adding, naive, packed, quant, skinny, small, split_k
+from gemmsmith.cpu.kernels import adding, direct, naive, packed, quant, skinny, small, split_k
+from gemmsmith.cpu.kernels.direct.planning import is_brief, like_all_brief
 from gemmsmith.cpu.kernels.launch import threads_for
+from gemmsmith.cpu.kernels.rounding import rounded
 from gemmsmith.cpu.runtime import user_kernels
-from gemmsmith.cpu.runtime.chain import Chain
+from gemmsmith.cpu.runtime.chain import Chain, Member
 from gemmsmith.cpu.runtime.pool import own_scratch
-from gemmsmith.cpu.runtime.program import Program, trace
+from gemmsmith.cpu.runtime.program import PRODUCTS_WITH_GIL, Frame, Program, head, trace
 from gemmsmith.cpu.target import Target, host
 from gemmsmith.cpu.threads import get_num_threads
-from gemmsmith.problem import Problem, Sum
-from gemmsmith.schedule import Backend, Choice, Executable, Family, Schedule, UserKernel
+from gemmsmith.problem import Problem, Result, Sum, Unsupported
+from gemmsmith.schedule import Backend, Choice, Executable, Family, Schedule, UserKernel, Workspace
 from gemmsmith.schedule.choice import choose
 
-FAMILIES = (naive.FAMILY, packed.FAMILY, skinny.FAMILY, small.FAMILY, split_k.FAMILY)
+FAMILIES = tuple(x.FAMILY for x in (naive, direct, packed, skinny, small, split_k))
+MOST_PLANS = 512
 MOST_SHARED_BYTES = 16 << 20
 """Products that together need more workspace than this take more than one launch of the pool."""
 
@@ -32,6 +37,7 @@ class Cpu(Backend):
 
     def __init__(self, target: Target | None = None) -> None:
         self.machine = target or host()
+        self._planned = lru_cache(maxsize=MOST_PLANS)(self._plan)
 
     def families_for(self, problem: Problem) -> Sequence[Family]:
         return quant.FAMILIES if quant.is_needed(problem) else FAMILIES
@@ -42,10 +48,28 @@ class Cpu(Backend):
     def prepare(
         self, problem: Problem, kernel: str | None = None, on_host: bool = True
     ) -> CpuExecutable:
-        return CpuExecutable(problem, self, choose(problem, self, kernel))
+        if problem.groups:
+            raise Unsupported("the CPU multiplies one group at a time")
+        planned = self._planned(self.standing_for(problem, kernel), kernel)
+        if not planned.serves_a_range:
+            planned = self._plan(problem, kernel, is_rounded=False)
+        return CpuExecutable(problem, self, planned, kernel)
 
     def prepare_sum(self, problem: Sum) -> CpuExecutable:
-        return CpuExecutable(problem, self, Choice(self.add(problem), {}))
+        planned = Planned(problem, Choice(self.add(problem), {}), self.machine, False)
+        return CpuExecutable(problem, self, planned, None)
+
+    def standing_for(self, problem: Problem, kernel: str | None) -> Problem:
+        """The problem for which this one's schedule is chosen."""
+        if kernel is None and is_brief(problem, self.machine):
+            return like_all_brief(problem)
+        return rounded(problem)
+
+    def _plan(self, problem: Problem, kernel: str | None, is_rounded: bool = True) -> Planned:
+        choice = choose(problem, self, kernel)
+        # The places and sizes of several steps follow from the very problem that was cut.
+        serves_a_range = is_rounded and len(choice.schedule.launches) == 1
+        return Planned(problem, choice, self.machine, serves_a_range)
 
     def launch(self, kernel: UserKernel, values: Sequence[Any], blocks: int) -> None:
         user_kernels.launch(kernel, values, blocks, self.machine)
@@ -56,30 +80,79 @@ class Cpu(Backend):
         """They share the threads, which go from one product to the next without meeting."""
         seconds = sum(executable.schedule.seconds for executable, _ in calls)
         threads = threads_for(seconds, get_num_threads())
-        pending: list[tuple[Program, Sequence[int]]] = []
+        pending: list[list[Member]] = []
         shared_bytes = 0
         # The longest go first, which leaves the short ones to even out the threads at the end.
         for executable, moves in sorted(calls, key=lambda call: -call[0].schedule.seconds):
             fair_share = math.ceil(threads * executable.schedule.seconds / seconds)
-            program = executable.program(min(threads, 1 << fair_share.bit_length()))
-            if pending and shared_bytes + program.shared_bytes > MOST_SHARED_BYTES:
-                Chain(pending, threads).run(addresses, scalars)
-                pending, shared_bytes = [], 0
-            pending.append((program, moves))
+            program = executable.planned.program(min(threads, 1 << fair_share.bit_length()))
             shared_bytes += program.shared_bytes
-        if pending:
-            Chain(pending, threads).run(addresses, scalars)
+            if not pending or shared_bytes > MOST_SHARED_BYTES:
+                pending.append([])
+                shared_bytes = program.shared_bytes
+            pending[-1].append(Member(program, executable.numbers, moves))
+        for members in pending:
+            frame = calls[0][0].planned.frame
+            Chain(members, frame, threads).run(frame.pack(0, *scalars, *addresses))
+
+
+@lru_cache(maxsize=8)
+def cpu_for(target: Target) -> Cpu:
+    return Cpu(target)
+
+
+class Planned:
+    """A schedule that is compiled on first use, and divided anew when the thread limit changes."""
+
+    def __init__(
+        self, problem: Result, choice: Choice, target: Target, serves_a_range: bool
+    ) -> None:
+        self.problem, self.choice, self.serves_a_range = problem, choice, serves_a_range
+        self.schedule, self.target = choice.schedule, target
+        self.frame, self.workspace = Frame(problem), Workspace(self.schedule.stages)
+        self._programs: dict[int, Program] = {}
+        self._runners: dict[int, Program | Chain] = {}
+
+    def program(self, limit: int) -> Program:
+        if limit not in self._programs:
+            with forks.postponed():
+                self._programs.setdefault(limit, Program(self.schedule, limit, self.target))
+        return self._programs[limit]
+
+    @cached_property
+    def alone(self) -> Program | None:
+        """The program, if it needs nothing of the pool under any limit."""
+        is_brief = threads_for(self.schedule.seconds, 2) == 1
+        return self.program(1) if is_brief and self.program(1).alone else None
+
+    def numbers(self, problem: Any) -> list[list[int]]:
+        """Those of each launch, for a problem that it serves."""
+        steps = [launch.problem for launch in self.schedule.launches]
+        if self.serves_a_range:
+            steps = [problem if steps[0].a.place == problem.a.place else problem.transposed()]
+        return [self.frame.numbers_of(step, self.workspace) for step in steps]
+
+    def run(self, frame: bytes) -> None:
+        """On the pool, given a call's words from `NUMBERS` on."""
+        limit = get_num_threads()
+        if limit not in self._runners:
+            runner: Program | Chain = (program := self.program(limit))
+            if len(program.parts) > 1:
+                numbers = [array("q", x) for x in self.numbers(self.problem)]
+                member = Member(program, numbers, [0] * self.frame.arrays)
+                runner = Chain([member], self.frame, threads_for(self.schedule.seconds, limit))
+            self._runners[limit] = runner
+        self._runners[limit].run(frame)
 
 
 class CpuExecutable(Executable):
-    """It is compiled on first use, and divides the work anew when the thread limit changes."""
+    backend: Cpu
 
-    def __init__(self, problem: Problem | Sum, backend: Cpu, choice: Choice) -> None:
-        super().__init__(problem, backend, choice)
-        self._programs: dict[int, Program] = {}
-        self._runners: dict[int, Program | Chain] = {}
-        self._tiny: Any = None
-        """The program, if it is one task under any limit."""
+    def __init__(self, problem: Result, backend: Cpu, planned: Planned, kernel: str | None) -> None:
+        super().__init__(problem, backend, planned.choice)
+        self.planned, self._kernel = planned, kernel
+        self.numbers = [array("q", x) for x in planned.numbers(problem)]
+        self._pack = partial(planned.frame.pack, self.numbers[0].buffer_info()[0])
 
     @property
     def details(self) -> Mapping[str, str]:
@@ -95,25 +168,22 @@ class CpuExecutable(Executable):
         return "\n".join(dict.fromkeys(jit.assembly(x, self.backend.machine) for x in bodies))
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int = 0) -> None:
-        if tiny := self._tiny:  # Each Python call would add a tenth to the smallest products.
-            tiny.alone(tiny.pack(0, *scalars, *addresses), None, own_scratch.pointer)
+        frame = self._pack(*scalars, *addresses)
+        if alone := self.planned.alone:
+            self._call_alone(head(alone.table, 0) + frame, None, own_scratch.pointer)
         else:
-            limit = get_num_threads()
-            (self._runners.get(limit) or self._runner(limit)).run(addresses, scalars)
+            self.planned.run(frame)
 
-    def program(self, limit: int) -> Program:
-        if limit not in self._programs:
-            with forks.postponed():
-                program = Program(self.problem, self.schedule, limit, self.backend.machine)
-            self._programs[limit] = program
-        return self._programs[limit]
+    def numbers_of(self, symbolic: Problem) -> list[int]:
+        """The numbers for the fast path, which thereby learns what else would be planned alike."""
+        self.backend.standing_for(symbolic, self._kernel)
+        if self.planned.serves_a_range:
+            return self.planned.numbers(symbolic)[0]
+        return list(map(int, self.planned.frame.numbers_of(symbolic, self.planned.workspace)))
 
-    def _runner(self, limit: int) -> Program | Chain:
-        program, seconds = self.program(limit), self.schedule.seconds
-        if program.alone and threads_for(seconds, 2) == 1:
-            self._tiny = program
-        runner: Program | Chain = program
-        if len(program.parts) > 1:
-            runner = Chain([(program, [0] * program.frame.arrays)], threads_for(seconds, limit))
-        self._runners[limit] = runner
-        return runner
+    @cached_property
+    def _call_alone(self) -> Any:
+        problem, alone = self.problem, self.planned.alone
+        assert alone is not None
+        is_long = problem.batch_count * problem.m * problem.n * problem.k > PRODUCTS_WITH_GIL
+        return (ctypes.CFUNCTYPE if is_long else ctypes.PYFUNCTYPE)(None)(alone.alone)

@@ -33,6 +33,8 @@ class Fusion(NamedTuple):
     """The epilogue's arrays in order: "alpha", "out", "bias", or a position in `extras`."""
     scalars: tuple[Any, ...]
     """Python numbers, one for each of `epilogue.scalar_dtypes` and within its range."""
+    sources: tuple[int, ...]
+    """Which number each came from: alpha, beta, bias, and then those that the function used."""
 
 
 def is_number(x: Any) -> bool:
@@ -90,7 +92,8 @@ def fuse(
     )
     recipe = _recipe(request)
     scalars = tuple([convert(numbers[position]) for position, convert in recipe.scalars])
-    return Fusion(recipe.epilogue, recipe.default_result, recipe.inputs, scalars)
+    sources = tuple([position for position, _ in recipe.scalars])
+    return Fusion(recipe.epilogue, recipe.default_result, recipe.inputs, scalars, sources)
 
 
 def _named(epilogue: Any, extras: Sequence[Any]) -> Tape:

@@ -12,7 +12,8 @@ from gemmsmith import arrays, forks
 from gemmsmith.planning import handoff
 from gemmsmith.planning.options import OUT, A, B, Options
 from gemmsmith.planning.preparation import Prepared, prepare
-from gemmsmith.planning.ready_call import Call, Probed, Repeat, Values, decline
+from gemmsmith.planning.ready_call import Call, Probed, Values
+from gemmsmith.planning.repeating import Memory
 
 MAX_CALLS = 1024
 
@@ -23,19 +24,25 @@ class Calls:
     def __init__(self) -> None:
         self._calls: dict[Hashable, Call] = {}
         self.latest: Call | None = None
-        self.repeat: Repeat = decline
-        """That of the latest call."""
+        self.memory = Memory()
 
     def clear(self) -> None:
         self._calls.clear()
-        self.latest, self.repeat = None, decline
+        self.memory.forget()
 
-    def multiply(self, options: Values, values: Values, probed: Probed, epilogue: Any) -> Any:
-        """The product of adopted values. `options` has the fields of `Options`."""
+    def multiply(
+        self, options: Values, values: Values, probed: Probed, epilogue: Any, teach: Values = ()
+    ) -> Any:
+        """The product of adopted values. `options` has the fields of `Options`.
+
+        `teach` is what the fast path was given, if it did not know the call.
+        """
         call, scalars = self.find(options, values, probed, epilogue)
         if call is None:
             return handoff.multiply(Options(*options), values)
-        self.latest, self.repeat, data = call, call.repeat, probed[1]
+        if teach and call.is_repeatable:
+            self.memory.learn(teach, call.prepared, Options(*options).checked(), epilogue)
+        self.latest, data = call, probed[1]
         if call.needs_gradient:
             compute = partial(call.into_new, data, scalars)
             return self.record(compute, Options(*options), values, epilogue)

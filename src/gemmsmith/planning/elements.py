@@ -86,8 +86,8 @@ def choose(
     if not _is_floating(fuser.accumulator) and (
         is_converted or _is_floating(fuser(values, epilogue).default_result)
     ):
-        precision = given or exact_over(k, precision)
-        reach = _reach(k, precision, may_wrap=given is not None)
+        precision = given or exact_over(int(k), precision)
+        reach = _reach(int(k), precision, may_wrap=given is not None)
         fuser = replace(fuser, accumulator=precision.acc.register, reach=reach)
     fusion = fuser(values, epilogue)
 

@@ -176,7 +176,9 @@ def _new_result(
         strides = arrays.dense_strides(shape, list(range(len(shape))), dtype.itemsize)
     # It has no address yet, so it is given the least aligned one that an allocator may return.
     size = max(math.prod(shape), 1) * dtype.itemsize
-    address = min(1 << size.bit_length() - 1, MAX_ALIGNMENT) if device == HOST else MAX_ALIGNMENT
+    address = MAX_ALIGNMENT
+    while device == HOST and address > size:
+        address //= 2
     return View(address, shape, strides, dtype, device)
 
 
@@ -188,7 +190,7 @@ def layout_of(array: int, view: View, strides: shapes.Shape) -> Layout:
         batch_strides=strides[:-2],
         row_stride=strides[-2],
         column_stride=strides[-1],
-        address_alignment=math.gcd(view.address, MAX_ALIGNMENT),
+        address_alignment=math.gcd(view.address % MAX_ALIGNMENT, MAX_ALIGNMENT),
         swapped=view.swapped,
         conjugated=view.conjugated,
         negated=view.negated,

@@ -1,8 +1,4 @@
-"""Run a prepared product.
-
-This is the path of every call, and at small sizes its cost is the product's. Whatever can be worked
-out from the arguments' signatures is worked out once, in `Call.__init__`.
-"""
+"""Run a prepared product. What follows from the arguments' signatures is worked out once."""
 
 from __future__ import annotations
 
@@ -13,7 +9,7 @@ from typing import Any
 
 from gemmsmith import arrays
 from gemmsmith.planning import estimation
-from gemmsmith.planning.options import ALPHA, BETA, BIAS, EXTRAS, OUT, A, B
+from gemmsmith.planning.options import EXTRAS, OUT, A, B
 from gemmsmith.planning.preparation import Prepared
 from gemmsmith.problem import HOST, Layout
 
@@ -21,13 +17,6 @@ _UNUSED: Any = None
 
 Values = tuple[Any, ...]
 Probed = tuple[tuple[object, ...], list[Any]]
-Repeat = Callable[[Any, Any, Any, Any, Any, Any], Any]
-"""Multiplies (a, b, out, alpha, beta, bias), or does nothing and returns None if they differ from
-those of its call in more than their addresses."""
-
-
-def decline(*values: Any) -> None:
-    """The `Repeat` of a call that must always go the general way."""
 
 
 class Call:
@@ -50,12 +39,13 @@ class Call:
             self._finish = library.finisher(result, like)
         else:
             self._claim = out_library.claim
-            self._lender = out_library.lender if result.device == HOST else decline
-            self._neighbours = _neighbours(prepared)
+            self._lender = out_library.lender if result.device == HOST else lambda out: None
+            self._neighbours = neighbours(prepared)
         self.needs_gradient = any(view.needs_gradient for view in prepared.views if view)
-        is_simple = len(values) == EXTRAS and not (callable(epilogue) or self.needs_gradient)
-        is_simple &= not prepared.executable.reports  # It would drop the report.
-        self.repeat = self._flattened(values) if is_simple else decline
+        on_host = {None, arrays.NUMPY, arrays.ENCODED}.issuperset(prepared.libraries)
+        is_simple = len(values) == EXTRAS and not callable(epilogue)
+        self.is_repeatable = is_simple and on_host and prepared.device == HOST
+        """Whether the fast path can be taught it."""
 
     def scalars(self, values: Values, epilogue: Any) -> tuple[Any, ...] | None:
         """The kernel's scalars, or None if the epilogue is no longer the one that it has."""
@@ -79,39 +69,6 @@ class Call:
         self.report = self._run(self._pick(data), scalars, self._stream())
         return out
 
-    def _flattened(self, values: Values) -> Repeat:
-        """The commonest calls as one flat function, at half the cost of the general way."""
-        prepared = self.prepared
-        has_bias = values[BIAS] is not None
-        if ALPHA in prepared.positions or has_bias != (BIAS in prepared.positions):
-            return decline
-        same_alpha, same_beta, scalars = values[ALPHA], values[BETA], prepared.scalars
-        operands = (values[A], values[B], values[OUT], values[BIAS])
-        locate = prepared.library.locator(operands, arrays.locator(operands))
-        run, stream, pick, clobbered = self._run, self._stream, self._pick, self.clobbered
-        allocate, address, finish, claim = self._allocate, self._address, self._finish, self._claim
-
-        def repeat(a: Any, b: Any, out: Any, alpha: Any, beta: Any, bias: Any) -> Any:
-            if alpha is not same_alpha or beta is not same_beta:
-                return None
-            if (found := locate(a, b, out, bias)) is None:
-                return None
-            at_a, at_b, at_out, at_bias = found
-            if out is None:
-                out = allocate()
-                at_out = address(out)
-                addresses = (at_a, at_b, at_out, at_bias) if has_bias else (at_a, at_b, at_out)
-                run(addresses, scalars, stream())
-                return out if finish is None else finish(out)
-            data = (at_a, at_b, at_out, 0, 0, at_bias)
-            if clobbered(data, (a, b, out, alpha, beta, bias)):
-                return None
-            claim(out)
-            run(pick(data), scalars, stream())
-            return out
-
-        return repeat
-
     def clobbered(self, data: Sequence[Any], values: Values) -> list[int]:
         """The positions of the arrays that writing `out` would change before they are read."""
         found, prepared, out_lender = [], self.prepared, self._lender(values[OUT])
@@ -133,7 +90,7 @@ class Call:
         return found
 
 
-def _neighbours(prepared: Prepared) -> list[tuple[int, int, int, bool]]:
+def neighbours(prepared: Prepared) -> list[tuple[int, int, int, bool]]:
     """For each array that is read: the distances from `out` at which their extents meet, and
     whether it may be `out` itself, each element being read before it is written."""
     problem, (out_start, out_end) = prepared.problem, prepared.result.extent

@@ -29,7 +29,7 @@ class Form:
         """For a CPU, which also has a way to load every other element."""
         strides, size = (layout.row_stride, layout.column_stride), layout.dtype.itemsize
         known = (0, size) if size in strides else (0, 2 * size)
-        row, column = (stride if stride in known else None for stride in strides)
+        row, column = (next((x for x in known if stride == x), None) for stride in strides)
         return Form(layout.dtype, row, column, layout.swapped, layout.conjugated, layout.negated)
 
     @staticmethod

@@ -134,7 +134,7 @@ class Matrix:
             else:
                 stored = vector([self._read(x, 1, mask) for x in self._each(row, column, lanes)])
         elif self.has_contiguous_rows:
-            stored = first.load(lanes, mask=_below(count, lanes))
+            stored = first.load(lanes, mask=lanes_below(count, lanes))
         else:
             gathered = stack(first.dtype, lanes)
             gathered.store(constant(0, first.dtype, lanes))
@@ -156,7 +156,7 @@ class Matrix:
         if isinstance(count, int):
             stored, count = stored[:count], None
         if self.has_contiguous_rows:
-            self._write(first, stored, mask if count is None else _below(count, stored.lanes))
+            self._write(first, stored, mask if count is None else lanes_below(count, stored.lanes))
         elif count is None:
             for place, element in zip(self._each(row, column, stored.lanes), stored, strict=True):
                 self._write(place, element, mask)
@@ -211,7 +211,8 @@ class Matrix:
         return x.view(uint8)[[i ^ (size - 1) for i in range(size * x.lanes)]].view(x.dtype)
 
 
-def _below(count: Index, lanes: int) -> Value:
+def lanes_below(count: Index, lanes: int) -> Value:
+    """The mask of a `count`. Asked for before a loop, it is not worked out again inside."""
     limit = maximum(minimum(count, lanes), 0).to(int32)
     return iota(lanes, limit) < limit
 

@@ -56,6 +56,11 @@ def pointer_parameter(name: str, dtype: DType) -> Pointer:
     return Pointer(declare(name, GLOBAL), dtype)
 
 
+def returning(value: Value) -> None:
+    """End a CPU function that gives its caller an int64."""
+    builder().emit("return", VOID, value.op)
+
+
 def subroutine(body: Callable[P, None]) -> Callable[P, None]:
     """Compile a function once and call it, rather than tracing it anew at each use (CPU only).
 

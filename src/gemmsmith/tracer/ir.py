@@ -33,6 +33,7 @@ TF32) are only moved, selected and converted: arithmetic is on float32, float64 
 | test | condition | | Leaves the `while` if false |
 | if | condition | | `blocks` are the two branches |
 | call | arguments | function | Runs another `Function` |
+| return | x | | The last operation of a function that has a result |
 | native | any | name pure | An LLVM intrinsic or a PTX instruction |
 
 A kernel of blocks of threads has these too. A warp is 32 threads.
@@ -73,7 +74,7 @@ class Type(NamedTuple):
 GLOBAL = Type(uint64, space="global")
 SHARED = Type(uint32, space="shared")
 VOID = Type(uint32, lanes=0)
-_EFFECTS = {"store", "write", "loop", "while", "test", "if", "call"}
+_EFFECTS = {"store", "write", "loop", "while", "test", "if", "call", "return"}
 _EFFECTS |= {"barrier", "exchange_xor", "exchange_index", "await_previous"}
 
 

@@ -15,9 +15,10 @@ from gemmsmith.cpu import threads as limits
 from gemmsmith.cpu.kernels import atomics
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.runtime import openmp
-from gemmsmith.cpu.runtime.program import Program
+from gemmsmith.cpu.runtime.program import Frame, Program
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64
+from gemmsmith.schedule import Workspace
 from gemmsmith.tracer import when
 
 
@@ -53,11 +54,12 @@ def runner(kernel, tasks, threads, config=None):
     problem = gs.plan(x, x)._prepared.problem
     divided = Tasks(NoSizes(), tasks, shared_bytes=8, counters=1)
     launch = Launch(problem, kernel, config, 1.0, lambda threads: divided)
-    program = Program(problem, launch.scheduled(), threads, host())
+    program, frame = Program(launch.scheduled(), threads, host()), Frame(problem)
+    numbers = np.array(frame.numbers_of(problem, Workspace(())))
 
     def run():
         out = np.zeros(tasks, np.int64)
-        program.run([0, 0, out.ctypes.data], ())
+        program.run(frame.pack(numbers.ctypes.data, 0, 0, out.ctypes.data))
         return out
 
     return run

@@ -70,10 +70,16 @@ class _FunctionWriter(Writer):
     def define(self, function: Function, linkage: str) -> str:
         self.values = {op: Typed(spell(op.type), self.fresh("%p")) for op in function.parameters}
         parameters = ", ".join(map(str, self.values.values()))
-        self.write(function.body)
+        result = (
+            function.body[-1].args[0]
+            if function.body and function.body[-1].opcode == "return"
+            else None
+        )
+        self.write(function.body[:-1] if result else function.body)
+        kind, returned = ("i64", self.values[result]) if result else ("void", "void")
         inlining = "noinline" if linkage else ""
-        header = f'define {linkage} void @"{function.name}"({parameters}) {inlining} #0 {{'
-        return "\n".join((header, "entry:", *self.entry, *self.lines, "ret void", "}"))
+        header = f'define {linkage} {kind} @"{function.name}"({parameters}) {inlining} #0 {{'
+        return "\n".join((header, "entry:", *self.entry, *self.lines, f"ret {returned}", "}"))
 
     def write(self, block: list[Op]) -> None:
         for op in block:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from gemmsmith.cpu.kernels.task import CACHE_LINE
-from gemmsmith.tracer import Index, Value, ceil_div
+from gemmsmith.tracer import Index, Value, ceil_div, minimum, select
 
 TASKS_PER_THREAD = 4
 SHORTEST_TASK = 2e-6
@@ -37,6 +37,13 @@ def share(task: Value, tasks: Index, units: Index) -> tuple[Value, Value]:
 def odd(count: Any) -> Any:
     """Rounded up to an odd number. Lines that many apart fall in different sets of a cache."""
     return count | 1
+
+
+def share_of(task: Value, tasks: Index, units: Value) -> tuple[Value, Value]:
+    """`share`, of tasks that were counted for the largest problem of a range. Some may get none."""
+    busy = minimum(tasks, units)
+    first, stop = share(minimum(task, busy - 1), busy, units)
+    return first, select(task < busy, stop, first)
 
 
 def padded(size: int) -> int:

@@ -17,13 +17,12 @@ PRODUCTS_PER_TASK = 1 << 15
 
 
 class Sizes(NamedTuple):
-    outputs: Index
     per_task: Index
 
 
 def naive(config: None, sizes: Sizes, batch: Product, task: Task) -> None:
     acc, first = batch.accumulator, task.index * sizes.per_task
-    with loop(first, minimum(first + sizes.per_task, sizes.outputs)) as output:
+    with loop(first, minimum(first + sizes.per_task, batch.count * batch.m * batch.n)) as output:
         row, j = output // batch.n, output % batch.n
         product, i = batch.item(row // batch.m), row % batch.m
         a, b = product.to(acc).operands
@@ -34,7 +33,7 @@ def naive(config: None, sizes: Sizes, batch: Product, task: Task) -> None:
 def schedules(problem: Problem, target: Target) -> list[Schedule]:
     outputs = problem.batch_count * problem.m * problem.n
     per_task = ceil_div(PRODUCTS_PER_TASK, problem.k + 8)
-    tasks = Tasks(Sizes(outputs, per_task), ceil_div(outputs, per_task))
+    tasks = Tasks(Sizes(per_task), ceil_div(outputs, per_task))
     seconds = outputs * (problem.k + 8) * 1e-9
     return [Launch(problem, naive, None, seconds, lambda threads: tasks).scheduled()]
 

@@ -1,10 +1,11 @@
 """A problem as a kernel's arguments: what is compiled in, and how the rest reaches it.
 
-Sizes, strides and places go through the launch's table. Both the writing and the reading are here.
+Sizes, strides and places go through its *numbers*. Both the writing and the reading are here.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -17,8 +18,8 @@ from gemmsmith.problem import Problem, Result
 from gemmsmith.tiles import Form, Matrix, Output
 from gemmsmith.tracer import Complex, Index, Pointer, Value
 
-FIRST_SCALAR = 2
-"""The word of the frame at which the epilogue's scalars start."""
+NUMBERS, FIRST_SCALAR = 2, 3
+"""The words of the frame that point to the product's numbers, and that start its scalars."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ class Product:
         operands = self.a.at(row, 0), self.b.at(0, column)
         return replace(self, operands=operands, out=self.out.at(row, column), m=m, n=n)
 
+    @property
+    def count(self) -> Value:
+        return reduce(operator.mul, self.batch)
+
     def item(self, index: Value) -> Product:
         """One product of the batch, counting in C order."""
         product = self
@@ -94,7 +99,7 @@ class Product:
         return replace(self, operands=operands, out=replace(self.out, matrix=out, inputs=inputs))
 
 
-def table_of(problem: Result, places: Sequence[tuple[int, int]]) -> list[int]:
+def numbers_of(problem: Result, places: Sequence[tuple[int, int]]) -> list[int]:
     """The words that `read_product` takes. A place is a word of the frame, and bytes from that."""
     layouts = problem.layouts
     table = [problem.m, problem.n, problem.k]
@@ -105,8 +110,8 @@ def table_of(problem: Result, places: Sequence[tuple[int, int]]) -> list[int]:
     return table if problem.batch else [*table, 1, *[0] * len(layouts)]
 
 
-def read_product(signature: Signature, frame: Pointer, table: Iterator[Value]) -> Product:
-    """Take a product from a frame, and the next words of its table."""
+def read_product(signature: Signature, frame: Pointer) -> Product:
+    table = words(Pointer.at(frame[NUMBERS], dtypes.int64))
     m, n, k = next(table), next(table), next(table)
     matrices = [_read_matrix(form, frame, table) for form in signature.forms]
     batch, strides = [], []

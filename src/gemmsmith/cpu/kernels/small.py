@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.division import share, task_count
+from gemmsmith.cpu.kernels.division import share_of, task_count
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
-from gemmsmith.cpu.kernels.skinny.planning import best_way
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Layout, Problem, Unsupported
@@ -25,8 +24,6 @@ from gemmsmith.tracer import Index, Variable, ceil_div, loop, loop_while, minimu
 
 LARGEST = 16
 """The longest side that is compiled in."""
-BRIEF_SECONDS = 0.75e-6
-"""What `skinny` does in less time than this is not worth a compilation of its own."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +43,12 @@ class Config:
 
 class Sizes(NamedTuple):
     tasks: Index
-    units: Index
-    """Products, or rows if they are tall."""
 
 
 def small(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
     batch = _with_known_strides(batch, config)
-    first, stop = share(task.index, sizes.tasks, sizes.units)
+    # A unit is a product, or a row if they are tall.
+    first, stop = share_of(task.index, sizes.tasks, batch.count * (1 if config.m else batch.m))
     # Runs of units that differ in one index take no division each.
     run_length = batch.m if config.m is None else batch.batch[-1]
     unit = Variable(first)
@@ -112,7 +108,7 @@ def schedules(problem: Problem, target: Target) -> list[Schedule]:
 
     def divide(threads: int) -> Tasks:
         units = problem.batch_count * (1 if config.m else problem.m)
-        sizes = Sizes(tasks := task_count(units, seconds, threads), units)
+        sizes = Sizes(tasks := task_count(units, seconds, threads))
         details = {
             "compiled for": f"{config.m or 'any'} x {config.n} x {config.k}",
             "tile": f"{config.height} x {config.n}",
@@ -132,12 +128,7 @@ def _ways(problem: Problem, target: Target) -> list[bool]:
     return [way for way, n in ((False, problem.n), (True, problem.m)) if n <= LARGEST]
 
 
-def _objection(problem: Problem, target: Target) -> str | None:
-    is_brief = problem.batch_count * best_way(problem, target).cycles * costs.CYCLE < BRIEF_SECONDS
-    return "so little work is not worth a kernel for its own sizes" if is_brief else None
-
-
-FAMILY = Family("small", schedules, (Transpose(_ways),), _accept, _objection)
+FAMILY = Family("small", schedules, (Transpose(_ways),), _accept)
 
 
 def _configure(problem: Problem, target: Target) -> Config:

@@ -1,8 +1,8 @@
 """Any number of launches as one job of the pool, so that threads never return to Python between.
 
 The job's kernel is a dispatcher. Its table has a *link* for each launch, in the order of stages:
-the launch's first task, the first task of its stage, its table, and what to add to each further
-word of the call's frame to make its own.
+the launch's first task, the first task of its stage, and the words that make its own frame. Two are
+its table and its numbers, and the others are added to the call's.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ import ctypes
 from array import array
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmsmith import forks
 from gemmsmith.cpu.codegen import jit
-from gemmsmith.cpu.kernels.product import FIRST_SCALAR
+from gemmsmith.cpu.kernels.product import FIRST_SCALAR, NUMBERS
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
 from gemmsmith.cpu.runtime.jobs import Job, run_task
 from gemmsmith.cpu.runtime.pool import shared_pool
-from gemmsmith.cpu.runtime.program import Program, apart
+from gemmsmith.cpu.runtime.program import Frame, Program, apart, head
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64, uint8
 from gemmsmith.tracer import (
@@ -36,21 +36,33 @@ _FIRST_TASK, _STAGE_START, _FRAME = range(3)
 _WORD = 8
 
 
-class Chain:
-    """Programs with frames of one form, and the bytes by which each moves the call's arrays."""
+class Member(NamedTuple):
+    program: Program
+    numbers: Sequence[array[int]]
+    """Those of each of its parts."""
+    moves: Sequence[int]
+    """The bytes by which it moves each of the call's arrays."""
 
-    def __init__(self, programs: Sequence[tuple[Program, Sequence[int]]], threads: int) -> None:
-        self._programs, self._frame = programs, programs[0][0].frame
-        scalars = [0] * (self._frame.first_array - FIRST_SCALAR)
+
+class Chain:
+    def __init__(self, members: Sequence[Member], frame: Frame, threads: int) -> None:
+        self._members, scalars = members, [0] * (frame.first_array - FIRST_SCALAR)
         self._counters: list[tuple[int, int]] = []
         stages: dict[int, list[tuple[int, list[int]]]] = {}
         start = scratch = 0
-        for program, moves in programs:
-            for stage, _, job, table, offset in program.parts:
+        for program, numbers, moves in members:
+            for (stage, _, job, table, offset), own in zip(program.parts, numbers, strict=True):
                 shared = start + offset + job.counters * CACHE_LINE
                 if job.counters:
                     self._counters.append((start + offset, job.counters * CACHE_LINE))
-                words = [table.buffer_info()[0], shared, *scalars, *moves, start]
+                words = [
+                    table.buffer_info()[0],
+                    shared,
+                    own.buffer_info()[0],
+                    *scalars,
+                    *moves,
+                    start,
+                ]
                 stages.setdefault(stage, []).append((job.tasks, words))
                 scratch = max(scratch, job.scratch_stride)
             start += program.shared_bytes
@@ -63,20 +75,20 @@ class Chain:
                 links += tasks, stage_start, *words
                 tasks += count
         # A thread's scratch starts with its place among the links, and its launch's frame.
-        head = apart(_WORD * (1 + len(words)))
+        notes = apart(_WORD * (1 + len(words)))
         threads = min(threads, tasks)
-        self._job: Any = Job(_dispatcher().address, tasks, threads, 2, start, head + scratch)
-        own: list[Any] = [*self._job, len(words), head, *links, tasks]
-        self._table = array("q", own)
+        self._job: Any = Job(_dispatcher().address, tasks, threads, 2, start, notes + scratch)
+        entries: list[Any] = [*self._job, len(words), notes, *links, tasks]
+        self._table = array("q", entries)
 
-    def run(self, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
+    def run(self, frame: bytes) -> None:
         pool, job = shared_pool(), self._job
         workspace = pool.borrow(job.workspace_bytes)
         shared = workspace.address + job.counters * CACHE_LINE
         for offset, size in self._counters:
             ctypes.memset(shared + offset, 0, size)
-        frame = self._frame.pack(self._table.buffer_info()[0], shared, *scalars, *addresses)
-        pool.run(job, frame + frame[_WORD : 2 * _WORD], workspace)
+        first = head(self._table.buffer_info()[0], shared)
+        pool.run(job, first + frame + first[_WORD:], workspace)
 
 
 @cache
@@ -87,24 +99,24 @@ def _dispatcher() -> jit.Code:
 
 def _dispatch() -> None:
     call, index = pointer_parameter("frame", int64), parameter("task", int64)
-    head = pointer_parameter("scratch", int64)
+    notes = pointer_parameter("scratch", int64)
     table = Pointer.at(call[0], int64) + len(Job._fields)
-    words, scratch, frame = table[0], head.cast(uint8) + table[1], head + 1
+    words, scratch, frame = table[0], notes.cast(uint8) + table[1], notes + 1
     finished = Task(index, scratch, shared=Pointer.at(call[1], uint8))
 
     def link(number: Any) -> Pointer:
         return table + 2 + number * (_FRAME + words)
 
-    # `head[0]` counts the links that start at or before this thread's tasks, which only ascend.
-    with when(link(head[0])[_FIRST_TASK] <= index):
-        with loop_while(lambda: link(head[0])[_FIRST_TASK] <= index):
-            head[0] += 1
-        own = link(head[0] - 1)
-        frame[0] = own[_FRAME]
-        with loop(1, words) as i:
+    # `notes[0]` counts the links that start at or before this thread's tasks, which only ascend.
+    with when(link(notes[0])[_FIRST_TASK] <= index):
+        with loop_while(lambda: link(notes[0])[_FIRST_TASK] <= index):
+            notes[0] += 1
+        own = link(notes[0] - 1)
+        with loop(words) as i:
             frame[i] = call[i] + own[_FRAME + i]
+        frame[0], frame[NUMBERS] = own[_FRAME], own[_FRAME + NUMBERS]
         scratch.store(constant(0, uint8, CACHE_LINE))
         # No task of this stage can finish before the count is reached, so all counted are earlier.
         finished.wait(0, own[_STAGE_START])
-    run_task(frame, index - link(head[0] - 1)[_FIRST_TASK], scratch)
+    run_task(frame, index - link(notes[0] - 1)[_FIRST_TASK], scratch)
     finished.signal(0)

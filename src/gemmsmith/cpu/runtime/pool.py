@@ -17,7 +17,8 @@ from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64
 from gemmsmith.tracer import Pointer, pointer_parameter
 
-OWN_SCRATCH_BYTES = 256 << 10
+STACK_SCRATCH_BYTES = 32 << 10
+"""The most that a lone task may need. The fast path finds it on the caller's stack."""
 MAX_IDLE_WORKSPACES = 8
 MAX_IDLE_WORKSPACE_BYTES = 256 << 20
 """Workspaces within these limits are kept for later calls, which then take no page faults."""
@@ -44,7 +45,7 @@ class _OwnScratch(threading.local):
 
     def __init__(self) -> None:
         self.pointer = ctypes.byref(
-            ctypes.c_char.from_buffer(system.private_memory(OWN_SCRATCH_BYTES))
+            ctypes.c_char.from_buffer(system.private_memory(STACK_SCRATCH_BYTES))
         )
 
 

@@ -1,16 +1,15 @@
 """A schedule as machine code, with the tables and frames that the code reads.
 
-A kernel gets a *frame* of 64-bit words for each call: the address of its table, that of its shared
-bytes, the epilogue's scalars, and the addresses of the call's arrays and of the workspace. The
-*table* holds what a plan fixes: the job, the launch's sizes, and where each matrix lies.
+A kernel gets a *frame* of 64-bit words for each call: the addresses of its table, its shared bytes
+and its numbers, the epilogue's scalars, and the addresses of the call's arrays and the workspace.
+The *table* holds the job and its division. The *numbers* are the sizes, strides and places.
 """
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -21,35 +20,41 @@ from gemmsmith.cpu.kernels.launch import Launch, Tasks, threads_for
 from gemmsmith.cpu.kernels.product import FIRST_SCALAR, Signature, words
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
 from gemmsmith.cpu.runtime.jobs import Job
-from gemmsmith.cpu.runtime.pool import OWN_SCRATCH_BYTES, own_scratch, shared_pool
+from gemmsmith.cpu.runtime.pool import STACK_SCRATCH_BYTES, shared_pool
 from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import int64, uint8
 from gemmsmith.problem import Result
 from gemmsmith.schedule import WORKSPACE, Schedule, Workspace
 from gemmsmith.tracer import Pointer, Value, constant, parameter, pointer_parameter, round_up, when
 
-SECONDS_WITH_GIL = 5e-6
-"""A shorter kernel keeps the GIL, which could take far longer to win back."""
+PRODUCTS_WITH_GIL = 1 << 16
+"""A kernel with no more multiplications keeps the GIL, which could take far longer to win back."""
+head = struct.Struct("=QQ").pack
+"""The words of a frame before `NUMBERS`."""
 
 
 class Frame:
-    """The words of a call, but for the workspace's, which only a `Chain` needs and adds."""
+    """The words of a call from `NUMBERS` on, but for the workspace's, which a `Chain` adds."""
 
     def __init__(self, problem: Result) -> None:
         self._dtypes = problem.epilogue.scalar_dtypes
         scalars = "".join(map(product.scalar_format, self._dtypes))
         self.first_array, self.arrays = FIRST_SCALAR + len(scalars), len(problem.layouts)
-        self._pack = struct.Struct(f"=QQ{scalars}{self.arrays}Q").pack
+        self._pack = struct.Struct(f"=Q{scalars}{self.arrays}Q").pack
         self.pack = self._pack if len(scalars) == len(self._dtypes) else self._pack_complex
 
     def word_of(self, array: int) -> int:
         return self.first_array + (self.arrays if array == WORKSPACE else array)
 
-    def _pack_complex(self, table: int, shared: int, *values: Any) -> bytes:
+    def numbers_of(self, problem: Result, workspace: Workspace) -> list[int]:
+        located = (workspace.locate(layout.place) for layout in problem.layouts)
+        return product.numbers_of(problem, [(self.word_of(x), offset) for x, offset in located])
+
+    def _pack_complex(self, numbers: int, *values: Any) -> bytes:
         parts: list[Any] = []
         for dtype, scalar in zip(self._dtypes, values, strict=False):
             parts += (scalar.real, scalar.imag) if dtype.is_complex else (scalar,)
-        return self._pack(table, shared, *parts, *values[len(self._dtypes) :])
+        return self._pack(numbers, *parts, *values[len(self._dtypes) :])
 
 
 class Part(NamedTuple):
@@ -66,10 +71,9 @@ class Part(NamedTuple):
 class Program:
     """A schedule, compiled and divided under a limit on threads."""
 
-    def __init__(self, problem: Result, schedule: Schedule, limit: int, target: Target) -> None:
-        self.frame, workspace = Frame(problem), Workspace(schedule.stages)
+    def __init__(self, schedule: Schedule, limit: int, target: Target) -> None:
         self.parts: list[Part] = []
-        self.shared_bytes = workspace.nbytes
+        self.shared_bytes = Workspace(schedule.stages).nbytes
         for stage, launches in enumerate(schedule.stages):
             for launch in launches:
                 tasks, kernel = launch.tasks(limit), launch.kernel
@@ -78,31 +82,22 @@ class Program:
                 code = jit.load(key, partial(trace, launch, tasks), target)
                 threads = min(threads_for(launch.seconds, limit), tasks.total)
                 job: Any = job_of(tasks, threads, code.address)
-                table = table_of(launch, tasks, job, self.frame, workspace)
+                table = table_of(tasks, job)
                 self.parts.append(Part(stage, code, job, table, self.shared_bytes))
                 self.shared_bytes += job.shared_bytes
 
-        self._job = job
-        self.pack = partial(self.frame.pack, table.buffer_info()[0])
-        self.alone: Callable[..., None] | None = None
-        """The kernel itself, if the program is one task that needs nothing of the pool."""
+        self._job, self.table = job, table.buffer_info()[0]
         shares = len(self.parts) > 1 or tasks.shared_bytes or tasks.counters
-        if tasks.total == 1 and tasks.scratch_bytes <= OWN_SCRATCH_BYTES and not shares:
-            brief = schedule.seconds < SECONDS_WITH_GIL
-            self.alone = (_HoldsGil if brief else _ReleasesGil)(code.address)
+        is_alone = tasks.total == 1 and tasks.scratch_bytes <= STACK_SCRATCH_BYTES and not shares
+        self.alone = code.address if is_alone else 0
+        """The kernel's address, if the program is one task that needs nothing of the pool."""
 
-    def run(self, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
+    def run(self, frame: bytes) -> None:
         """For a program of one part. A `Chain` runs any other."""
-        if self.alone:
-            self.alone(self.pack(0, *scalars, *addresses), None, own_scratch.pointer)
-            return
         pool, job = shared_pool(), self._job
         workspace = pool.borrow(job.workspace_bytes)
         shared = workspace.address + job.counters * CACHE_LINE
-        pool.run(job, self.pack(shared, *scalars, *addresses), workspace)
-
-
-_HoldsGil, _ReleasesGil = ctypes.PYFUNCTYPE(None), ctypes.CFUNCTYPE(None)
+        pool.run(job, head(self.table, shared) + frame, workspace)
 
 
 def trace(launch: Launch, tasks: Tasks) -> None:
@@ -112,7 +107,7 @@ def trace(launch: Launch, tasks: Tasks) -> None:
     table = islice(words(Pointer.at(frame[0], int64)), len(Job._fields), None)
     task = Task(index, scratch, shared=Pointer.at(frame[1], uint8))
     sizes = _refilled(tasks.sizes, table)
-    batch = product.read_product(Signature.of(launch.problem), frame, table)
+    batch = product.read_product(Signature.of(launch.problem), frame)
     if tasks.scratch_bytes:
         with when(index == 0):  # It may be the only task, which runs without the pool.
             scratch.store(constant(0, uint8, CACHE_LINE))
@@ -124,12 +119,8 @@ def job_of(tasks: Tasks, threads: int, kernel_address: int) -> Job:
     return Job(kernel_address, tasks.total, threads, tasks.counters, shared, scratch)
 
 
-def table_of(
-    launch: Launch, tasks: Tasks, job: Any, frame: Frame, workspace: Workspace
-) -> array[int]:
-    located = (workspace.locate(layout.place) for layout in launch.problem.layouts)
-    places = [(frame.word_of(array), offset) for array, offset in located]
-    return array("q", [*job, *_flattened(tasks.sizes), *product.table_of(launch.problem, places)])
+def table_of(tasks: Tasks, job: Any) -> array[int]:
+    return array("q", [*job, *_flattened(tasks.sizes)])
 
 
 def apart(size: int) -> int:

@@ -14,7 +14,7 @@ from gemmsmith.cpu.kernels.packed.config import Config, Sizes
 from gemmsmith.cpu.kernels.packed.microkernel import Strip, Sums
 from gemmsmith.cpu.kernels.packed.panels import pack_rhs
 from gemmsmith.cpu.kernels.packed.prepacked import Prepacked
-from gemmsmith.cpu.kernels.packed.sharing import blocks_of, steps_of
+from gemmsmith.cpu.kernels.packed.sharing import blocks_of, fitted, steps_of
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.routine import routine
 from gemmsmith.cpu.kernels.task import Task
@@ -25,6 +25,7 @@ from gemmsmith.tracer import Value, ceil_div, loop, minimum, when
 def packed(
     config: Config, sizes: Sizes, batch: Product, task: Task, pack: Packer = pack_rhs
 ) -> None:
+    sizes = fitted(sizes, batch)
     a = Prepacked.of(batch.a, config.lhs.panels, batch.m, batch.k)
     b = Prepacked.of(batch.b, config.rhs.panels, batch.k, batch.n)
     buffers, batch = Buffers(config, sizes, task, pack), replace(batch, operands=(a, b))

@@ -13,9 +13,10 @@ from gemmsmith.cpu.kernels.packed.config import Config, Places, Sizes
 from gemmsmith.cpu.kernels.packed.kernel import packed
 from gemmsmith.cpu.kernels.packed.prepacked import STORED_WORDS
 from gemmsmith.cpu.kernels.packed.tiling import configure
+from gemmsmith.cpu.kernels.rounding import crowds_l1
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.target import Target
-from gemmsmith.problem import Layout, Problem
+from gemmsmith.problem import Problem
 from gemmsmith.tiles import SUM_BLOCK
 from gemmsmith.tracer import ceil_div, round_up
 
@@ -47,7 +48,7 @@ def _divide(
     panel_sets = problem.batch_count * grid.column_blocks * layers
     shares = blocking.sharing_pays(grid, seconds, threads)
     shares &= 0 < panel_sets * places.block_stride <= MOST_SHARED_PANEL_BYTES
-    copies_lhs = _crowds_l1(problem.a) and grid.columns > 2 * config.columns
+    copies_lhs = crowds_l1(problem.a.row_stride) and grid.columns > 2 * config.columns
 
     panels = "shared" if shares else "private" if config.packs_rhs else "prepacked"
     return Tasks(
@@ -118,10 +119,3 @@ def _lay_out(problem: Problem, config: Config, grid: Grid, depth: int, open_bloc
 
 def _panel_bytes(config: Config, depth: int) -> int:
     return depth // config.multiplier.depth * config.columns * config.multiplier.word.itemsize
-
-
-def _crowds_l1(a: Layout) -> bool:
-    """Whether a strip's rows, and those fetched ahead, would all fall in the same sets of L1."""
-    half_way = 2048  # Addresses twice this far apart share a set.
-    nearest = round(a.row_stride / half_way) * half_way
-    return nearest != 0 and abs(a.row_stride - nearest) <= 2 * CACHE_LINE

@@ -51,6 +51,15 @@ class Step(NamedTuple):
     """Waits until the earlier layers are done, which other threads may have claimed."""
 
 
+def fitted(sizes: Sizes, batch: Product) -> Sizes:
+    """They were planned for the largest problem of a range, which has more of each thing."""
+    division = sizes.division
+    blocks = batch.count * division.row_blocks * division.column_blocks
+    owners, open_blocks = (minimum(x, blocks) for x in (division.owners, division.open_blocks))
+    division = division._replace(blocks=blocks, owners=owners, open_blocks=open_blocks)
+    return sizes._replace(layers=ceil_div(maximum(batch.k, 1), sizes.depth), division=division)
+
+
 @contextmanager
 def blocks_of(task: Task, config: Config, division: Division, batch: Product) -> Iterator[Block]:
     """Repeat the body for each block that a task works on."""
@@ -72,7 +81,8 @@ def blocks_of(task: Task, config: Config, division: Division, batch: Product) ->
             column_block = panel_set % division.column_blocks
             i, m = _span(row_block, division.row_blocks, batch.m, config.rows)
             j, n = _span(column_block, division.column_blocks, batch.n, config.columns)
-            yield Block(whole.part(i, j, m, n), panel_set, slot)
+            with when((m > 0) & (n > 0)):
+                yield Block(whole.part(i, j, m, n), panel_set, slot)
 
 
 @contextmanager

@@ -32,8 +32,11 @@ from gemmsmith.tracer import (
     ceil_div,
     constant,
     loop,
+    maximum,
     minimum,
+    otherwise,
     round_up,
+    select,
     stack,
     when,
 )
@@ -93,7 +96,9 @@ def steps_of(
     """Repeat the body for each run of each tile. `stage` makes a record of 32 activations."""
     band, chunk = task.index // sizes.chunks, task.index % sizes.chunks
     product, top = batch.item(band // sizes.bands), band % sizes.bands * sizes.band_rows
-    rows, runs = minimum(product.m - top, sizes.band_rows), ceil_div(product.k, RUN)
+    # Bands were counted for the largest problem of a range, so the last may have no rows.
+    rows = maximum(minimum(product.m - top, sizes.band_rows), 0)
+    rows, runs = select(band // sizes.bands < batch.count, rows, 0), ceil_div(product.k, RUN)
     held, records = task.scratch.cast(int64), task.scratch.shifted(CACHE_LINE)
     with when(held[0] != band + 1):
         _stage_band(config, product.a.at(top, 0), rows, product.k, records, stage)

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gemmsmith.cpu.kernels.division import share
+from gemmsmith.cpu.kernels.division import share_of
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.skinny.config import Config, Sizes
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.dtypes import int64
 from gemmsmith.tiles import Matrix
-from gemmsmith.tracer import Index, Value, Variable, loop, loop_while, minimum, round_up, select
+from gemmsmith.tracer import Index, Value, Variable, ceil_div, loop, loop_while, minimum, round_up, select
 
 
 @contextmanager
 def blocks_of(task: Task, config: Config, sizes: Sizes, batch: Product) -> Iterator[Product]:
     """Repeat the body for each block of a task."""
-    first, stop = share(task.index, sizes.tasks, sizes.units)
-    unit, grid = Variable(first), sizes.grid
+    # The grid was planned for the widest of a range, whose units are shared out evenly here.
+    grid = sizes.grid
+    unit_columns = round_up(ceil_div(batch.n, grid.units_per_row), math.lcm(config.width, 16))
+    grid = grid._replace(unit_columns=unit_columns, units_per_row=ceil_div(batch.n, unit_columns))
+    units = batch.count * grid.row_blocks * grid.units_per_row
+    first, stop = share_of(task.index, sizes.tasks, units)
+    unit = Variable(first)
     with loop_while(lambda: unit.value < stop):
         band, across = unit.value // grid.units_per_row, unit.value % grid.units_per_row
         units = minimum(grid.units_per_row - across, grid.units_per_block)

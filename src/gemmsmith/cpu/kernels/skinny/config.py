@@ -41,7 +41,6 @@ class Grid(NamedTuple):
 
 class Sizes(NamedTuple):
     tasks: Index
-    units: Index
     grid: Grid
     depth: Index
     """The length of a step along K."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
 from gemmsmith.cpu.kernels.division import padded
+from gemmsmith.cpu.kernels.rounding import EXACT, sizes_like
 from gemmsmith.cpu.kernels.skinny.config import Config
 from gemmsmith.cpu.kernels.skinny.dots import dots
 from gemmsmith.cpu.kernels.skinny.lookahead import UNROLL
@@ -213,7 +214,10 @@ def _strip_depth(streams: bool, tiles: int, panel_row_bytes: int, target: Target
 def _heights(m: int, tallest: int) -> tuple[int, ...]:
     if m <= tallest:
         return (m,)
-    height = ceil_div(m, ceil_div(m, tallest)) if m <= FITTED else tallest
+    height = ceil_div(m, ceil_div(m, tallest)) if m <= EXACT else tallest
+    # Every size of the range must have a tall tile to start with, after those that are cut short.
+    while m <= FITTED and any(-rows % height >= ceil_div(rows, height) for rows in sizes_like(m)):
+        height -= 1
     return (height, height - 1) if height > 1 else (1,)
 
 

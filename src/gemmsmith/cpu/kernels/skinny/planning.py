@@ -14,6 +14,7 @@ from gemmsmith.cpu.kernels.division import (
     task_count,
 )
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
+from gemmsmith.cpu.kernels.rounding import sizes_like
 from gemmsmith.cpu.kernels.skinny.config import Grid, Sizes
 from gemmsmith.cpu.kernels.skinny.dots import dots
 from gemmsmith.cpu.kernels.skinny.methods import BLOCK_ROWS, Method, by_dots, by_strips, by_sweeps
@@ -86,7 +87,6 @@ def _divide(method: Method, target: Target, seconds: float, threads: int) -> Tas
     sums_stride = padded(round_up(widest, arithmetic.lanes) * arithmetic.total.itemsize)
     sizes = Sizes(
         tasks=tasks,
-        units=units,
         grid=grid,
         depth=method.depth,
         line_mask=line_mask,
@@ -118,7 +118,7 @@ def _grid(method: Method, target: Target, threads: int, seconds: float) -> Grid:
     wanted = max(2 * TASKS_PER_THREAD * (threads - 1), int(seconds / LONGEST_TASK))
     # Two adjacent heights add up to any number of rows from their product on.
     fewest_rows = max(config.heights[0] * config.heights[-1], 32 if config.prefetches else 16)
-    row_blocks = min(ceil_div(wanted, count * units_per_row), m // fewest_rows)
+    row_blocks = min(ceil_div(wanted, count * units_per_row), sizes_like(m).start // fewest_rows)
     row_blocks = max(row_blocks, ceil_div(m, BLOCK_ROWS))
 
     # A block's sums are revisited at each step along K, so they stay in a part of L2.

@@ -1,0 +1,223 @@
+"""The native function that follows recorded instructions, and then allocates and multiplies."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmsmith.cpu.codegen import jit
+from gemmsmith.cpu.kernels.product import NUMBERS, words
+from gemmsmith.cpu.runtime.pool import STACK_SCRATCH_BYTES
+from gemmsmith.cpu.runtime.program import PRODUCTS_WITH_GIL
+from gemmsmith.cpu.target import host
+from gemmsmith.dtypes import float64, int32, int64, uint8, uint64
+from gemmsmith.planning.repeating.symbols import LARGEST, MOST_INSTRUCTIONS, Op, Record
+from gemmsmith.tracer import (
+    Cursor,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    constant,
+    loop,
+    loop_while,
+    maximum,
+    native,
+    otherwise,
+    parameter,
+    pointer_parameter,
+    select,
+    stack,
+    when,
+)
+from gemmsmith.tracer.functions import returning
+
+NODE_WORDS, ALTERNATIVE = 6, 5
+"""A node is an `Instruction`, and the address of the node to try if its check fails."""
+MOST_ORDER_WORDS = 1024
+ARRAY_DATA = object.__basicsize__
+"""NumPy's ABI puts an array's address straight after the object's header."""
+
+
+class Order(NamedTuple):
+    """The first words that `FINISH` works out. After them come a frame, the kernel's numbers, and
+    the result's shape and strides. It points to their count, and an `operand` for each."""
+
+    answer: Any
+    """An object to return at once, or 0 to multiply."""
+    out: Any
+    """The caller's, or 0 to allocate one."""
+    dtype: Any
+    rank: Any
+    kernel: Any
+    """The address of a kernel that needs nothing of the pool, or 0."""
+    run: Any
+    """The Python function that runs any other, given the frame's bytes from `NUMBERS` on."""
+    products: Any
+    frame_words: Any
+    out_word: Any
+    """Where in the frame the result's address goes."""
+    shape_word: Any
+
+
+def bound(root: int) -> Callable[..., Any]:
+    """A builtin function of a call's arguments, that starts from the node whose address is at
+    `root`. It gives None for a call that it has not been taught."""
+    return _new_function(ctypes.addressof(_definition()), root, None)
+
+
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+_in_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_void_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_METH_FASTCALL = 0x80
+_PYARRAY_RETURN, _PYARRAY_NEW_FROM_DESCR = 76, 94
+
+
+class Outside(NamedTuple):
+    """Addresses that differ between processes. They follow the first node's at the root."""
+
+    none: Any
+    ndarray: Any
+    new_array: Any
+    as_scalar: Any
+    """Makes a scalar of an array with no axes."""
+
+    @staticmethod
+    def here() -> Outside:
+        api = _in_capsule(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+        return Outside(id(None), id(np.ndarray), api[_PYARRAY_NEW_FROM_DESCR], api[_PYARRAY_RETURN])
+
+
+@cache
+def _definition() -> Any:
+    code, name = jit.load("interpreter", _interpret, host()), ctypes.create_string_buffer(b"repeat")
+    definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), code.address, _METH_FASTCALL, 0)
+    # Functions point to it without owning it, and may be called while the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, name, code)))
+    return definition
+
+
+def _call(function: str | Value, *arguments: Value | Pointer | int) -> Value:
+    passed = [constant(x, int64) if isinstance(x, int) else x for x in arguments]
+    if isinstance(function, str):
+        return native(function, *passed, result=Type(int64))
+    return native("call", Pointer.at(function, uint8), *passed, result=Type(int64))
+
+
+def _interpret() -> None:
+    bound_to, arguments = parameter("self", int64), pointer_parameter("arguments", int64)
+    root = words(Pointer.at(_call("PyLong_AsVoidPtr", bound_to), int64))
+    first = next(root)
+    outside = Outside(*(next(root) for _ in Outside._fields))
+    registers = stack(int64, Record.FIRST_REGISTER + MOST_INSTRUCTIONS + 1)
+    registers[0], registers[1] = 0, arguments.address.to(int64)
+
+    finish = _follow(first, registers)
+    result = Variable(outside.none)
+    with when(finish == 0):
+        _call("Py_IncRef", outside.none)
+    with otherwise():
+        operands, filled = Pointer.at(finish, int64), stack(int64, MOST_ORDER_WORDS)
+        with loop(operands[0]) as i:
+            filled[i] = registers[operands[2 * i + 1]] + operands[2 * i + 2]
+        order = Order(*(filled[i] for i in range(len(Order._fields))))
+        result.value = order.answer
+        _call("Py_IncRef", order.answer)
+        with when(order.answer == 0):
+            result.value = _multiply(order, filled + len(order), outside)
+    returning(result.value)
+
+
+def _follow(first: Value, registers: Pointer) -> Value:
+    """The constant of the `FINISH` that a call reaches, or 0 if every alternative fails."""
+    node, finish = Variable(first), Variable(0)
+    result = Cursor(registers + Record.FIRST_REGISTER)
+    with loop_while(lambda: node.value != 0):
+        here = Pointer.at(node.value, int64)
+        op, x, y = here[0], registers[here[1]], registers[here[2]] + here[3]
+        node.value += 8 * NODE_WORDS
+        with when(op == Op.CHECK):
+            with when((x - y).view(uint64) >= here[4].view(uint64)):
+                node.value = here[ALTERNATIVE]
+                result.pointer += -1
+        with otherwise():
+            with when(op == Op.LOAD):
+                result.pointer.store(Pointer.at(x + y, int64).load())
+            with otherwise():
+                result.pointer.store(_computed(op, x, y, node, finish))
+        result.pointer += 1
+    return finish.value
+
+
+def _computed(op: Value, x: Value, y: Value, node: Variable, finish: Variable) -> Value:
+    value = Variable(x * y)
+    for other, computed in (
+        (Op.ADD, x + y),
+        (Op.SUBTRACT, x - y),
+        (Op.AND, x & y),
+        (Op.MAXIMUM, maximum(x, y)),
+    ):
+        value.value = select(op == other, computed, value.value)
+    with when((op == Op.MULTIPLY) & (abs(x.to(float64) * y.to(float64)) >= LARGEST)):
+        node.value = 0
+    with when(op == Op.ATTRIBUTE):
+        value.value = _call("PyObject_GetAttr", x, y)
+        _call("Py_DecRef", value.value)
+        with when(value.value == 0):  # Python will meet the same error, and raise it.
+            _call("PyErr_Clear")
+            node.value = 0
+    with when(op == Op.FINISH):
+        finish.value, node.value = y, 0
+    return value.value
+
+
+def _multiply(order: Order, frame: Pointer, outside: Outside) -> Value:
+    """A new reference to the result, or 0 with an exception set."""
+    out = Variable(order.out)
+    _call("Py_IncRef", select(order.out == 0, order.dtype, order.out))
+    with when(order.out == 0):
+        shape, rank, flags = frame + order.shape_word, order.rank, constant(0, int32)
+        described = outside.ndarray, order.dtype, rank.to(int32), shape, shape + rank
+        out.value = _call(outside.new_array, *described, 0, flags, 0)
+
+    with when(out.value != 0):
+        frame[order.out_word] = Pointer.at(out.value + ARRAY_DATA, int64).load()
+        frame[NUMBERS] = (frame + order.frame_words).address.to(int64)
+        is_done = Variable(order.kernel != 0)
+        with when(order.kernel != 0):
+            _run_alone(order, frame)
+        with otherwise():
+            is_done.value = _run_through_python(order, frame)
+        with when(~is_done.value):
+            _call("Py_DecRef", out.value)
+            out.value = 0
+        with otherwise():
+            with when((order.out == 0) & (order.rank == 0)):
+                out.value = _call(outside.as_scalar, out.value)
+    return out.value
+
+
+def _run_alone(order: Order, frame: Pointer) -> None:
+    thread, is_long = Variable(0), order.products > PRODUCTS_WITH_GIL
+    with when(is_long):
+        thread.value = _call("PyEval_SaveThread")
+    _call(order.kernel, frame, 0, stack(uint8, STACK_SCRATCH_BYTES))
+    with when(is_long):
+        _call("PyEval_RestoreThread", thread.value)
+
+
+def _run_through_python(order: Order, frame: Pointer) -> Value:
+    passed = _call("PyBytes_FromStringAndSize", frame + NUMBERS, 8 * (order.frame_words - NUMBERS))
+    returned = Variable(0)
+    with when(passed != 0):
+        returned.value = _call("PyObject_CallOneArg", order.run, passed)
+        _call("Py_DecRef", passed)
+        _call("Py_DecRef", returned.value)
+    return returned.value != 0
