@@ -2,11 +2,12 @@ import json
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.standin import driver  # noqa: F401
 
 import gemmsmith as gs
-from gemmsmith.bench import contenders, roofline
+from gemmsmith.bench import contenders, draws, roofline
 
 QUICK = "--budget 0 --rounds 1 --json -"
 
@@ -98,3 +99,31 @@ def test_quantised_weights_are_timed_beside_their_decoded_values(command, more):
     line = f"bench 2x32x256 --weights q4_0 {more} --peers numpy {QUICK}"
     (case,) = json.loads(command(line).out)["cases"]
     assert set(case["seconds"]) == {"gemmsmith", "numpy"} and case["weights"] == "q4_0"
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("gemmsmith.bench.cpu.wait_until_idle", lambda: None)
+
+
+@pytest.mark.usefixtures("no_pauses")
+def test_random_products_are_listed_from_the_worst(command, monkeypatch):
+    monkeypatch.setattr("gemmsmith.bench.hunt.GROUP", 2)
+    ran = command(f"bench random --seed 3 --count 3 {QUICK}")
+    cases = json.loads(ran.out)["cases"]
+    assert [x["name"] for x in cases] == [draws.draw(3, i).case.name for i in range(3)]
+    places = [ran.err.index(x["name"]) for x in sorted(cases, key=lambda x: x["ratio"])]
+    assert places == sorted(places) and "Of 3 products, 0 are wrong" in ran.err
+
+
+@pytest.mark.usefixtures("no_pauses")
+@pytest.mark.parametrize("spoil", [np.zeros_like, lambda x: x[None]])
+def test_a_wrong_random_product_fails(command, monkeypatch, spoil):
+    monkeypatch.setattr(gs, "matmul", lambda a, b: spoil(a @ b))
+    ran = command(f"bench random --seed 3 --count 2 {QUICK}", status=1)
+    assert "2 are wrong" in ran.err and "missed" in ran.err
+
+
+@pytest.mark.parametrize("line", ["random 64", "random --dtype int8", "64 --seed 1"])
+def test_random_is_not_mixed_with_named_cases(command, line):
+    assert "--seed" in command(f"bench {line}", status=1).err

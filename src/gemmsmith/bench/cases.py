@@ -44,6 +44,8 @@ class Case:
     epilogue: str = ""
     weights: str = ""
     """The format that `b` is quantised to, if any."""
+    density: float | None = None
+    """The share of booleans that are true."""
     target: float | None = None
     """The wanted ratio of the best peer's time to ours."""
 
@@ -56,6 +58,8 @@ class Case:
             if getattr(self, field) not in known:
                 listed = ", ".join(filter(None, known))
                 raise ValueError(f"{field} is {getattr(self, field)!r}; use one of {listed}")
+        if self.density is not None and (self.dtype is not dtypes.bool_ or self.density > 1):
+            raise ValueError("density is the share of true booleans: it needs bool, and at most 1")
         if self.dtype is dtypes.tf32:
             raise ValueError("tf32 is a precision, not a dtype; give it with the dtype float32")
         if self.weights and (self.batch > 1 or not self.dtype.is_float):
@@ -213,9 +217,11 @@ def _value(column: str, text: str) -> Any:
         if not text.removesuffix(".0").isdecimal():
             raise ValueError(f"{column} is {text!r}; write a whole number in digits alone")
         return int(text.removesuffix(".0"))
-    if column == "target":
+    if column in ("target", "density"):
         if not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?", text):
-            raise ValueError(f"target is {text!r}; write a ratio with a decimal point, as in 1.05")
+            raise ValueError(
+                f"{column} is {text!r}; write it with a decimal point, as in 0.95"
+            )
         return float(text)
     if column == "dtype":
         return dtypes.of(text.lower())

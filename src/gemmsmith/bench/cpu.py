@@ -33,7 +33,7 @@ HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 class CpuBench:
     def __init__(self, peers: Sequence[str], threads: int | None, roofline: bool) -> None:
         self.peers, self.threads = peers, threads or gs.get_num_threads()
-        with _thread_count(self.threads, peers):
+        with thread_count(self.threads, peers):
             self.facts = _describe(peers)
         self.roofline = Roofline(self.threads) if roofline else None
         if self.roofline:
@@ -53,22 +53,26 @@ class CpuBench:
         makers: dict[str, Any] = {"numpy": numpy_peer, "torch": torch_peer}
         peers = filter(None, (makers[name](case, operands) for name in self.peers))
         contenders = [Contender(OURS, partial(gs.matmul, a, b, **keywords)), *peers]
-        with _thread_count(self.threads, self.peers):
+        with thread_count(self.threads, self.peers):
             reference = Reference(case, operands, on_cpu=True)
             measurement = race.run(case, contenders, reference, time_calls)
         if self.roofline and not case.weights:
-            _wait_until_idle()
+            wait_until_idle()
             measurement.roofline_seconds = self.roofline.seconds(case)
         return replace(measurement, kernel=plan.kernel)
 
 
 def time_calls(call: Callable[[], Any], seconds: float) -> list[float]:
     """The times of calls made for about `seconds`, once every other library's threads sleep."""
-    _wait_until_idle()
+    wait_until_idle()
+    return time_at_once(call, seconds)
+
+
+def time_at_once(call: Callable[[], Any], seconds: float, fewest: int = 1) -> list[float]:
     deadline = time.perf_counter() + seconds
     times: list[float] = []
     group = 1
-    while not times or time.perf_counter() < deadline:
+    while len(times) < fewest or time.perf_counter() < deadline:
         start = time.perf_counter()
         for _ in repeat(None, group):
             call()
@@ -77,7 +81,7 @@ def time_calls(call: Callable[[], Any], seconds: float) -> list[float]:
     return times[1:] or times  # The first call woke the threads.
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     for _ in range(int(LONGEST_SPIN / PAUSE)):
         before = time.process_time()
         time.sleep(PAUSE)
@@ -86,7 +90,7 @@ def _wait_until_idle() -> None:
 
 
 @contextmanager
-def _thread_count(threads: int, peers: Sequence[str]) -> Iterator[None]:
+def thread_count(threads: int, peers: Sequence[str]) -> Iterator[None]:
     """Hold gemmsmith and the peers to one number of threads."""
     libraries = [import_module("torch")] if "torch" in peers else []
     earlier = [library.get_num_threads() for library in libraries]

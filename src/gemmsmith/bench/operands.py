@@ -42,23 +42,27 @@ def random_operands(case: Case, seed: int = 0) -> Operands:
     if case.traffic > physical_memory():
         raise MemoryError(f"{case.label} needs {case.traffic:,} bytes, more than all memory")
     rng, periods = np.random.default_rng(seed), iter(PERIODS)
-    # A short product of very sparse booleans would be false throughout, and prove nothing.
-    true_fraction = TRUE_FRACTION if case.k >= 256 else (2 * case.k) ** -0.5
+    return _operands(
+        case, lambda shape, dtype: random_array(case, rng, shape, dtype, next(periods))
+    )
 
-    def draw(shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
-        count = min(math.prod(shape), next(periods))
-        values: NDArray[Any]
-        if dtype is dtypes.bool_:
-            values = rng.random(count) < true_fraction
-        elif dtype.is_integer:
-            values = rng.integers(*dtype.bounds, count, dtype.numpy, endpoint=True)
-        elif dtype.is_complex:
-            values = rng.standard_normal(2 * count).view(np.complex128)
-        else:
-            values = rng.standard_normal(count)
-        return np.resize(values.astype(dtype.numpy), shape)
 
-    return _operands(case, draw)
+def random_array(
+    case: Case, rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, period: int
+) -> NDArray[Any]:
+    count = min(math.prod(shape), period)
+    values: NDArray[Any]
+    if dtype is dtypes.bool_:
+        # A short product of very sparse booleans would be false throughout, and prove nothing.
+        usual = TRUE_FRACTION if case.k >= 256 else (2 * case.k) ** -0.5
+        values = rng.random(count) < (usual if case.density is None else case.density)
+    elif dtype.is_integer:
+        values = rng.integers(*dtype.bounds, count, dtype.numpy, endpoint=True)
+    elif dtype.is_complex:
+        values = rng.standard_normal(2 * count).view(np.complex128)
+    else:
+        values = rng.standard_normal(count)
+    return np.resize(values.astype(dtype.numpy), shape)
 
 
 def quantized(case: Case, operands: Operands) -> tuple[Any, Operands]:

@@ -81,6 +81,11 @@ class Race:
                 result.failures[contender.name] = failure
             else:
                 running.append(contender)
+        self.time(result, running, timer)
+        return result
+
+    def time(self, result: Measurement, contenders: Sequence[Contender], timer: Timer) -> None:
+        running = list(contenders)
         medians: dict[str, list[float]] = defaultdict(list)
         for _ in range(self.rounds):
             for contender in running:
@@ -91,7 +96,6 @@ class Race:
                 limit = OUTCLASSED * result.seconds[result.best_peer]
                 running = [c for c in running if c.name == OURS or result.seconds[c.name] < limit]
             running.reverse()  # Whoever goes first finds the hardware coolest.
-        return result
 
 
 def _failure(contender: Contender, reference: Reference) -> str | None:
