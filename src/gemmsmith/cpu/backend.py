@@ -11,7 +11,17 @@ from typing import Any
 
 from gemmsmith import forks
 from gemmsmith.cpu.codegen import jit
-from gemmsmith.cpu.kernels import adding, direct, naive, packed, quant, skinny, small, split_k
+from gemmsmith.cpu.kernels import (
+    adding,
+    direct,
+    logical,
+    naive,
+    packed,
+    quant,
+    skinny,
+    small,
+    split_k,
+)
 from gemmsmith.cpu.kernels.direct.planning import is_brief, like_all_brief
 from gemmsmith.cpu.kernels.launch import threads_for
 from gemmsmith.cpu.kernels.rounding import rounded
@@ -25,7 +35,7 @@ from gemmsmith.problem import Problem, Result, Sum, Unsupported
 from gemmsmith.schedule import Backend, Choice, Executable, Family, Schedule, UserKernel, Workspace
 from gemmsmith.schedule.choice import choose
 
-FAMILIES = tuple(x.FAMILY for x in (naive, direct, packed, skinny, small, split_k))
+FAMILIES = tuple(x.FAMILY for x in (naive, direct, packed, skinny, small, split_k, logical))
 MOST_PLANS = 512
 MOST_SHARED_BYTES = 16 << 20
 """Products that together need more workspace than this take more than one launch of the pool."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from gemmsmith.cpu.kernels.task import CACHE_LINE
-from gemmsmith.tracer import Index, Value, ceil_div, minimum, select
+from gemmsmith.tracer import Index, Value, Variable, ceil_div, loop_while, minimum, select
 
 TASKS_PER_THREAD = 4
 SHORTEST_TASK = 2e-6
@@ -44,6 +46,25 @@ def share_of(task: Value, tasks: Index, units: Value) -> tuple[Value, Value]:
     busy = minimum(tasks, units)
     first, stop = share(minimum(task, busy - 1), busy, units)
     return first, select(task < busy, stop, first)
+
+
+class Run(NamedTuple):
+    """Consecutive units of one line."""
+
+    line: Value
+    start: Value
+    stop: Value
+
+
+@contextmanager
+def runs_of(task: Value, tasks: Index, lines: Value, length: Value) -> Iterator[Run]:
+    """Repeat the body for each line, of `length` units, in which a task has a share."""
+    first, stop = share_of(task, tasks, lines * length)
+    line, start, left = Variable(first // length), Variable(first % length), Variable(stop - first)
+    with loop_while(lambda: left.value > 0):
+        count = minimum(left.value, length - start.value)
+        yield Run(line.value, start.value, start.value + count)
+        line.value, start.value, left.value = line.value + 1, 0, left.value - count
 
 
 def padded(size: int) -> int:

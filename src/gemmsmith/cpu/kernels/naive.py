@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import Task
@@ -14,6 +15,8 @@ from gemmsmith.tiles import ordered_sum
 from gemmsmith.tracer import Index, ceil_div, loop, minimum
 
 PRODUCTS_PER_TASK = 1 << 15
+CYCLES_PER_PRODUCT = 4
+"""Each waits for the one before."""
 
 
 class Sizes(NamedTuple):
@@ -34,7 +37,7 @@ def schedules(problem: Problem, target: Target) -> list[Schedule]:
     outputs = problem.batch_count * problem.m * problem.n
     per_task = ceil_div(PRODUCTS_PER_TASK, problem.k + 8)
     tasks = Tasks(Sizes(per_task), ceil_div(outputs, per_task))
-    seconds = outputs * (problem.k + 8) * 1e-9
+    seconds = costs.seconds(problem, target, outputs * (problem.k + 8) * CYCLES_PER_PRODUCT)
     return [Launch(problem, naive, None, seconds, lambda threads: tasks).scheduled()]
 
 

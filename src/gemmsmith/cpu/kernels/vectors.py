@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.dtypes import int32
@@ -55,6 +55,57 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
     small = [_zip_rounds(rows[first : first + side], 1, side) for first in range(0, lanes, side)]
     moved = [_zip_rounds(same, side, lanes) for same in zip(*small, strict=True)]
     return [moved[column % side][column // side] for column in range(lanes)]
+
+
+def parted(vectors: Sequence[Value]) -> list[Value]:
+    """Deal the lanes of consecutive vectors out in turn, to as many new ones."""
+    count, lanes = len(vectors), vectors[0].lanes
+    if count % 2 == 0:
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        evens, odds = (
+            parted([shuffle(x, y, range(first, 2 * lanes, 2)) for x, y in pairs])
+            for first in (0, 1)
+        )
+        return [x for pair in zip(evens, odds, strict=True) for x in pair]
+    # With an odd count, the numbers that go to one vector all come from different lanes.
+    places = [range(first, count * lanes, count) for first in range(count)]
+    return [
+        _blended(vectors, {i % lanes: i // lanes for i in own})[[i % lanes for i in own]]
+        for own in places
+    ]
+
+
+def interleaved(vectors: Sequence[Value]) -> list[Value]:
+    """The inverse of `parted`."""
+    count, lanes = len(vectors), vectors[0].lanes
+    if count % 2 == 0:
+        order = [lane + source for lane in range(lanes) for source in (0, lanes)]
+        pairs = zip(interleaved(vectors[::2]), interleaved(vectors[1::2]), strict=True)
+        return [shuffle(x, y, half) for x, y in pairs for half in (order[:lanes], order[lanes:])]
+    moved = [
+        x[sorted(range(lanes), key=lambda lane: (lane * count + first) % lanes)]
+        for first, x in enumerate(vectors)
+    ]
+    return [
+        _blended(moved, {lane: (start + lane) % count for lane in range(lanes)})
+        for start in range(0, count * lanes, lanes)
+    ]
+
+
+def shuffles_to_part(count: int) -> int:
+    if count % 2 == 0:
+        return count + 2 * shuffles_to_part(count // 2)
+    return count * (count - 1)
+
+
+def _blended(vectors: Sequence[Value], sources: Mapping[int, int]) -> Value:
+    """Each lane from the vector that `sources` names for it."""
+    first, *others = sorted(set(sources.values()))
+    result, lanes = vectors[first], len(sources)
+    for other in others:
+        chosen = [lane + lanes * (sources[lane] == other) for lane in range(lanes)]
+        result = shuffle(result, vectors[other], chosen)
+    return result
 
 
 def fold_each(vectors: Sequence[Value], add: Callable[[Value, Value], Value]) -> Value:

@@ -1,4 +1,4 @@
-"""The family for batches of tiny matrices, and for a tall matrix times a tiny one.
+"""The kernel for a tiny `b`, and an `a` that is tiny or tall.
 
 The sizes of `b` are compiled in, so a row of the result is one vector of exactly its length, and
 nothing is masked, copied or looped over but the rows and the batch.
@@ -11,19 +11,16 @@ from typing import NamedTuple
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.division import share_of, task_count
+from gemmsmith.cpu.kernels.division import runs_of, task_count
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
+from gemmsmith.cpu.kernels.rounding import EXACT
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.target import Target
-from gemmsmith.problem import Layout, Problem, Unsupported
-from gemmsmith.schedule import Family, Schedule
-from gemmsmith.schedule.rewrites import Transpose
+from gemmsmith.problem import Layout, Problem
+from gemmsmith.schedule import Schedule
 from gemmsmith.tiles import Matrix
-from gemmsmith.tracer import Index, Variable, ceil_div, loop, loop_while, minimum
-
-LARGEST = 16
-"""The longest side that is compiled in."""
+from gemmsmith.tracer import Index, ceil_div, loop
 
 
 @dataclass(frozen=True)
@@ -47,21 +44,15 @@ class Sizes(NamedTuple):
 
 def small(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
     batch = _with_known_strides(batch, config)
-    # A unit is a product, or a row if they are tall.
-    first, stop = share_of(task.index, sizes.tasks, batch.count * (1 if config.m else batch.m))
-    # Runs of units that differ in one index take no division each.
-    run_length = batch.m if config.m is None else batch.batch[-1]
-    unit = Variable(first)
-    with loop_while(lambda: unit.value < stop):
-        start = unit.value % run_length
-        count = minimum(stop - unit.value, run_length - start)
-        if config.m is None:
-            _multiply(config, batch.item(unit.value // run_length), start, count)
-        else:
-            product = batch.item(unit.value)
-            with loop(count) as i:
-                _multiply(config, product.moved(-1, i), 0, config.m)
-        unit.value += count
+    if config.m is None:
+        with runs_of(task.index, sizes.tasks, batch.count, batch.m) as rows:
+            _multiply(config, batch.item(rows.line), rows.start, rows.stop - rows.start)
+        return
+    inner = batch.batch[-1]
+    with runs_of(task.index, sizes.tasks, batch.count // inner, inner) as products:
+        first = batch.item(products.line * inner)
+        with loop(products.start, products.stop) as i:
+            _multiply(config, first.moved(-1, i), 0, config.m)
 
 
 def _multiply(config: Config, product: Product, first: Index, count: Index) -> None:
@@ -100,9 +91,7 @@ def _with_known_strides(product: Product, config: Config) -> Product:
     return replace(product, operands=(a, b), out=replace(product.out, matrix=out))
 
 
-def schedules(problem: Problem, target: Target) -> list[Schedule]:
-    if problem.n > LARGEST:
-        raise Unsupported("a reproducible complex product cannot be computed as its transpose")
+def schedule(problem: Problem, target: Target) -> Schedule:
     config = _configure(problem, target)
     seconds = costs.seconds(problem, target, _cycles(problem, config))
 
@@ -115,25 +104,12 @@ def schedules(problem: Problem, target: Target) -> list[Schedule]:
         }
         return Tasks(sizes, tasks, details=details)
 
-    return [Launch(problem, small, config, seconds, divide).scheduled()]
-
-
-def _accept(problem: Problem, target: Target) -> Problem:
-    if problem.k > LARGEST or min(problem.m, problem.n) > LARGEST:
-        raise Unsupported(f"neither operand is within {LARGEST} x {LARGEST}")
-    return problem
-
-
-def _ways(problem: Problem, target: Target) -> list[bool]:
-    return [way for way, n in ((False, problem.n), (True, problem.m)) if n <= LARGEST]
-
-
-FAMILY = Family("small", schedules, (Transpose(_ways),), _accept)
+    return Launch(problem, small, config, seconds, divide).scheduled()
 
 
 def _configure(problem: Problem, target: Target) -> Config:
     arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
-    m, n, k, b = problem.m if problem.m <= LARGEST else None, problem.n, problem.k, problem.b
+    m, n, k, b = problem.m if problem.m <= EXACT else None, problem.n, problem.k, problem.b
     vectors = ceil_div(n, arithmetic.lanes)
     # Each row of a tile is another copy of the epilogue to compile.
     affordable = 8 // (1 + len(problem.epilogue.steps))
