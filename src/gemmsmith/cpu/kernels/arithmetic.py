@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from gemmsmith.cpu.kernels.registers import pinned
 from gemmsmith.cpu.kernels.vectors import pair_products
 from gemmsmith.cpu.target import Target
-from gemmsmith.dtypes import DType, bool_, float32, int16, uint8
+from gemmsmith.dtypes import UNSIGNED, DType, bool_, float32, int16, uint8
 from gemmsmith.precision import Precision, holds
 from gemmsmith.tiles import Matrix
-from gemmsmith.tracer import Index, Value, Variable, constant, fma, loop
+from gemmsmith.tracer import Complex, Index, Value, Variable, constant, fma, loop
 from gemmsmith.tracer import target as traced_target
 
 
@@ -25,6 +25,8 @@ class Arithmetic:
     """Booleans are held as bytes of 0 or 1, and added with OR."""
     is_pairwise: bool = False
     """Whether one instruction adds the products of adjacent operands to one total."""
+    is_interleaved: bool = False
+    """Whether complex operands stay as memory has them, each filling two lanes of the totals."""
 
     @classmethod
     @lru_cache(maxsize=256)
@@ -41,10 +43,14 @@ class Arithmetic:
         narrow = all(holds(int16, x.register) for x in (precision.lhs, precision.rhs))
         if plain.total.is_integer and plain.total.bits == 32 and narrow and target.is_x86:
             return cls(int16, plain.total, plain.lanes, is_pairwise=True)
+        if plain.total.is_complex and plain.lanes >= 8:
+            return replace(plain, is_interleaved=True)
         return plain
 
     @property
     def operand_lanes(self) -> int:
+        if self.is_interleaved:
+            return self.lanes // 2
         return 2 * self.lanes if self.is_pairwise else self.lanes
 
     @property
@@ -56,7 +62,7 @@ class Arithmetic:
     def cycles(self) -> float:
         """Roughly what one multiply-add of vectors costs, when many are in flight."""
         if self.total.is_complex:
-            return 2.0
+            return 1.0 if self.is_interleaved else 2.0
         if self.total.is_float:
             return 0.5 if self.total.itemsize >= 4 else 4.0
         return 2.5 if self.total.bits == 64 else 0.6
@@ -72,12 +78,15 @@ class Arithmetic:
             return total | x & y
         if self.is_pairwise:
             return total + pair_products(x, y).to(self.total)
+        if self.is_interleaved:
+            return _interleaved_fma(x, y, total)
         return fma(x, y, total)
 
     def load(self, matrix: Matrix, row: Index, column: Index, count: Index | None = None) -> Value:
         """A vector of a row, with its lanes in the order that is cheapest to compute in."""
         vector = matrix.load(row, column, self.operand_lanes, count)
-        return vector[self._lane_order()] if self.total.is_complex else vector
+        is_parted = self.total.is_complex and not self.is_interleaved
+        return vector[self._lane_order()] if is_parted else vector
 
     def store(self, matrix: Matrix, row: Index, column: Index, vector: Value) -> None:
         if self.total.is_complex:
@@ -107,3 +116,13 @@ class Arithmetic:
         with loop(rows) as i:
             with loop(0, columns, self.lanes) as j:
                 sums.store(i, j, self.add(*(x.load(i, j, self.lanes) for x in (sums, more))))
+
+
+def _interleaved_fma(x: Value, y: Value, total: Value) -> Complex:
+    """Only `x` is shuffled, and a tile has few of those."""
+    assert isinstance(total, Complex)
+    real, bits = total.dtype.real, UNSIGNED[total.dtype.real.itemsize]
+    signs = constant([0, 1 << bits.bits - 1] * x.lanes, bits)
+    conjugate = (x.view(bits) ^ signs).view(real)
+    crossed = x.view(real)[[lane ^ 1 for lane in range(total.lanes)]]
+    return Complex(fma(conjugate, y.view(real), total.real), fma(crossed, y.view(real), total.imag))

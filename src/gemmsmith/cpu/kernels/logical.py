@@ -171,7 +171,7 @@ def _schedules(problem: Problem, target: Target) -> list[Schedule]:
     expected = _seconds(probe, problem, USUAL_TERMS) + whole.seconds / 2
     launch = Launch(problem, logical, config, whole.seconds, divide)
     # The probe is taken to settle half of all products.
-    return [Schedule.of(launch, expected, "logical")]
+    return [launch.scheduled()._replace(seconds=expected)]
 
 
 def _probes(problem: Problem, target: Target) -> list[Probe]:

@@ -163,7 +163,8 @@ def _dots_cycles(problem: Problem, config: Config, depth: int) -> float:
     height = problem.m / tiles
     loads = (height + width * costs.vector_cycles(b, lanes)) / 2
     per_step = max(_step_cycles(height, width, config.arithmetic), loads) * 1.05
-    per_step += width * costs.conversion_cycles(b) + (0 if b.has_contiguous_rows else loads)
+    converted = height if config.arithmetic.is_interleaved else width
+    per_step += converted * costs.conversion_cycles(b) + (0 if b.has_contiguous_rows else loads)
     per_fold = 20 + 2 * height * width + 10 * bool(k % lanes)
     per_tile = ceil_div(k, lanes) * per_step + ceil_div(k, depth) * per_fold
     return tiles * ceil_div(problem.n, width) * per_tile + _other_cycles(problem, config, problem.n)

@@ -112,6 +112,10 @@ def _grid(method: Method, target: Target, threads: int, seconds: float) -> Grid:
     pieces = round_up(ceil_div(n, _run_columns(method)), threads_per_row)
     if pieces >= TASKS_PER_THREAD * threads:
         pieces *= 4  # Most tasks then join several, and the last can be short.
+    # A thread tends to draw the same first task in each call, and so finds its part in its own L2.
+    b_bytes = count * n * problem.k * problem.b.dtype.itemsize
+    if m <= config.heights[0] and b_bytes <= threads * target.caches.l2:
+        pieces = threads_per_row
     unit_columns = round_up(ceil_div(n, pieces), math.lcm(config.width, 16))
     units_per_row = ceil_div(n, unit_columns)
 

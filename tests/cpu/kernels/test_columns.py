@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from support.devices import serves
 from support.emulated import multiply_on_neon, needs_qemu
 from support.guard import SIDES, guarded
 from support.operands import random_array, random_values
@@ -9,6 +10,45 @@ import gemmsmith as gs
 from gemmsmith.cpu import target
 
 KERNEL = "small/lengthwise transposed"
+
+
+def folding(a, b, out=None):
+    """The name of the folded kernel, whichever way round it serves."""
+    return "small/folded" if serves(a, b, out, kernel="small/folded") else "small/folded transposed"
+
+
+@pytest.mark.parametrize(
+    ("n", "depths", "dtype", "layout"),
+    [
+        (1, (17, 20), "complex64", "row"),
+        (3, (9, 12), "complex128", "swapped"),
+        (2, (15, 16), "float64", "padded"),
+        (5, (29, 32), "float32", "offset"),
+        (4, (25, 27), "float16", "row"),
+        (2, (25, 27), "int8", "row"),
+        (1, (57, 63), "bool", "row"),
+    ],
+)
+def test_short_rows_are_folded_within_their_arrays(n, depths, dtype, layout, rng):
+    gs.set_num_threads(3)
+    keywords = {"dtype": "int32"} if dtype == "int8" else {}
+    for m, k in zip((17, 4099), depths, strict=True):
+        a = guarded(random_values(rng, (2, m, k), dtype), "end", layout)
+        b = guarded(random_values(rng, (2, k, n), dtype), "end")
+        out = guarded(np.zeros((2, m, n), keywords.get("dtype", dtype)), "end")
+        check_product(a, b, out, kernel=folding(a, b), **keywords)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_batch_of_dots(dtype, rng):
+    a, b = (guarded(random_values(rng, s, dtype), "end") for s in ((301, 1, 13), (301, 13, 1)))
+    check_product(a, b, kernel=folding(a, b))
+
+
+def test_an_infinity_stays_in_its_own_short_row():
+    a, b = np.ones((40, 19), np.float32), np.zeros(19, np.float32)
+    a[7, 0] = np.inf
+    assert np.flatnonzero(gs.matmul(a, b, kernel=folding(a, b))).tolist() == [7]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +100,8 @@ def test_lesser_instruction_sets(name, rng):
         for n, k, dtype in ((3, 6, "float32"), (6, 5, "float64")):
             a = guarded(random_values(rng, (203, k), dtype), "end")
             check_product(a, random_array(rng, (k, n), dtype), kernel=KERNEL)
+        a, b = random_array(rng, (203, 13), "complex64"), random_array(rng, (13, 2), "complex64")
+        check_product(guarded(a, "end"), b, kernel=folding(a, b))
 
 
 @needs_qemu
