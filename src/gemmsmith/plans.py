@@ -211,9 +211,10 @@ def _description(prepared: Prepared) -> list[tuple[str, str]]:
     if mode not in ("strict", "explicit") and used.lhs == problem.precision.lhs:
         mode = f"strict ({mode} is permitted, but gains nothing here)"
     batch = "".join(f"{size} x " for size in problem.batch)
+    symmetry = ", Hermitian" if problem.is_hermitian else ", symmetric" * problem.is_symmetric
     rows = [
         ("product", _product(prepared)),
-        ("sizes", f"{batch}(M {problem.m}, N {problem.n}, K {problem.k})"),
+        ("sizes", f"{batch}(M {problem.m}, N {problem.n}, K {problem.k}){symmetry}"),
         ("device", prepared.device),
         ("kernel", executable.family),
         *executable.details.items(),

@@ -204,6 +204,8 @@ class Problem(Result):
     is computed once. Sizes on a GPU have not been checked, so a kernel clamps each to between 0
     and the rows that remain. Rows that are left over get a sum of zero.
     """
+    shares_address: bool = False
+    """Whether the call's `a` and `b` start at one address, which a symmetric product needs."""
 
     @property
     def operands(self) -> tuple[Layout, ...]:
@@ -228,6 +230,41 @@ class Problem(Result):
     def has_fixed_order(self) -> bool:
         """Whether sums must be formed in one order. Integers come out alike in any."""
         return self.reproducible and self.precision.acc.register.kind in ("float", "complex")
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether `b` is `a` transposed, and perhaps conjugated.
+
+        It is worked out anew, since a rewrite may have taken parts or copies of the operands.
+        """
+        if not self.shares_address or self.groups or self.encoding or self.m != self.n:
+            return False
+        a, b = self.a, self.b.transposed()
+        if {a.place.buffer, b.place.buffer} != {A, B} or a.place.offset != b.place.offset:
+            return False
+        are_alike = a == replace(b, place=a.place, conjugated=a.conjugated)
+        return are_alike and self.precision.lhs == self.precision.rhs
+
+    @property
+    def may_mirror(self) -> bool:
+        """Whether one triangle of the totals may stand for the other.
+
+        A complex product rounds by the order of its factors, so that would change its bits.
+        """
+        return self.is_symmetric and not (
+            self.reproducible and self.epilogue.accumulator.is_complex
+        )
+
+    @property
+    def is_hermitian(self) -> bool:
+        """Whether the totals are taken to be their own conjugate transpose."""
+        is_conjugate = self.a.conjugated != self.b.conjugated
+        return is_conjugate and self.epilogue.accumulator.is_complex and self.may_mirror
+
+    @property
+    def out_can_hold_sums(self) -> bool:
+        """A Hermitian diagonal is made real as it is written."""
+        return super().out_can_hold_sums and not self.is_hermitian
 
     def transposed(self) -> Problem:
         """The same product, written as `out.T = b.T @ a.T`."""

@@ -79,7 +79,8 @@ class Calls:
         """The call for these arguments, and its scalars. There is none if NumPy must multiply."""
         # A function is run again on every call, so here it need only be told from most others.
         name = id(getattr(epilogue, "__code__", epilogue)) if callable(epilogue) else epilogue
-        key = (options, name, probed[0])
+        signatures, data = probed
+        key = (options, name, signatures, data[A] == data[B])  # One array may be both operands.
         try:
             call = self._calls.get(key)
         except TypeError:  # An unhashable keyword, which is about to be refused by name.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -104,7 +104,11 @@ def describe(
         permitted=permitted_by(mode, precision),
         mode=mode,
         reproducible=bool(options.reproducible),
+        shares_address=a.address == b.address,
     )
+    if problem.shares_address and not problem.is_symmetric:
+        # Rounding its sizes and strides could make the operands look alike.
+        problem = replace(problem, shares_address=False)
     if problem.encoding:
         check_weights(problem)
     device = backends.for_arrays(home, options.device)

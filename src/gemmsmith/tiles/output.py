@@ -7,10 +7,21 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
-from gemmsmith.dtypes import bool_
+from gemmsmith.dtypes import bool_, int64
 from gemmsmith.epilogue import Epilogue
 from gemmsmith.tiles.matrix import Matrix
-from gemmsmith.tracer import Index, Value, constant, loop, otherwise, vector, when
+from gemmsmith.tracer import (
+    Complex,
+    Index,
+    Value,
+    constant,
+    iota,
+    loop,
+    otherwise,
+    select,
+    vector,
+    when,
+)
 
 
 class Edges(NamedTuple):
@@ -36,15 +47,20 @@ class Output:
     epilogue: Epilogue
     edges: Edges | None = None
     """Without them, the kernel gives a `count` wherever a vector is cut short."""
+    diagonal: Index | None = None
+    """If the totals are Hermitian, the column at which the first row meets their diagonal."""
     _loaded: dict[Hashable, Value] = field(default_factory=dict, init=False)
 
     def at(self, row: Index, column: Index) -> Self:
         """The part that starts at this element, of a result without `edges`."""
         inputs = tuple(x.at(row, column) for x in self.inputs)
-        return replace(self, matrix=self.matrix.at(row, column), inputs=inputs)
+        diagonal = None if self.diagonal is None else self.diagonal + row - column
+        return replace(self, matrix=self.matrix.at(row, column), inputs=inputs, diagonal=diagonal)
 
     def write(self, row: Index, column: Index, totals: Value, count: Index | None = None) -> None:
         """Finish a vector of sums along a row, and store it."""
+        if self.diagonal is not None:
+            totals = _real_at(self.diagonal + row - column, totals)
         inputs = self.load_inputs(row, column, totals.lanes, count)
         self.store(row, column, self.finish(totals, inputs), count)
 
@@ -90,6 +106,13 @@ class Output:
         if key not in self._loaded or not self._loaded[key].in_scope:
             self._loaded[key] = matrix.load(row, column, lanes, mask=inside)
         return self._loaded[key]
+
+
+def _real_at(lane: Index, totals: Value) -> Value:
+    """Fused multiply-adds leave a residue where imaginary parts should cancel. A NaN stays."""
+    assert isinstance(totals, Complex)
+    is_there = iota(totals.lanes, constant(0, int64)) == lane
+    return Complex(totals.real, select(is_there, totals.imag - totals.imag, totals.imag))
 
 
 def for_each_vector(

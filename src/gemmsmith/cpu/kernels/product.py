@@ -32,6 +32,7 @@ class Signature:
     """The types that each operand passes through."""
     batch_rank: int
     epilogue: Epilogue
+    is_hermitian: bool = False
 
     @classmethod
     def of(cls, problem: Result) -> Signature:
@@ -40,7 +41,8 @@ class Signature:
             sides = problem.precision.lhs, problem.precision.rhs
             conversions = tuple((side.stage, side.register) for side in sides)
         forms = tuple(map(Form.anywhere, problem.layouts))
-        return cls(forms, conversions, max(1, len(problem.batch)), problem.epilogue)
+        is_hermitian = isinstance(problem, Problem) and problem.is_hermitian
+        return cls(forms, conversions, max(1, len(problem.batch)), problem.epilogue, is_hermitian)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +124,8 @@ def read_product(signature: Signature, frame: Pointer) -> Product:
     operands = [reduce(Matrix.to, types, matrices.pop(0)) for types in signature.conversions]
     numbers = words(frame + FIRST_SCALAR)
     scalars = tuple(_read_scalar(dtype, numbers) for dtype in signature.epilogue.scalar_dtypes)
-    out = Output(matrices[0], tuple(matrices[1:]), scalars, signature.epilogue)
+    diagonal = 0 if signature.is_hermitian else None
+    out = Output(matrices[0], tuple(matrices[1:]), scalars, signature.epilogue, diagonal=diagonal)
     return Product(tuple(operands), out, m, n, k, tuple(batch), tuple(strides))
 
 

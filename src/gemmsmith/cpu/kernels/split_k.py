@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from gemmsmith.cpu.kernels import packed, skinny
 from gemmsmith.cpu.kernels.skinny import cutting, planning
 from gemmsmith.cpu.target import Target
@@ -12,7 +14,10 @@ from gemmsmith.schedule.rewrites import SplitK, Transpose
 
 def _of_parts(problem: Problem, target: Target) -> list[Schedule]:
     """Estimates are good to a tenth, and within that it is safer to read operands in place."""
-    (in_place,), (packing,) = (x.FAMILY.schedules(problem, target) for x in (skinny, packed))
+    in_place, packing = (
+        min(x.FAMILY.schedules(problem, target), key=attrgetter("seconds"))
+        for x in (skinny, packed)
+    )
     return [packing if packing.seconds < 0.9 * in_place.seconds else in_place]
 
 

@@ -7,6 +7,7 @@ Inside the kernel:
     strips       the tiles of a strip
     microkernel  the loop of one tile, and `amx` the same for Intel's matrix registers
     multipliers  the instruction at its heart, for each type
+    mirror       the other triangle of a symmetric product
     panels       packing, and `prepacked` for weights that were packed beforehand
     buffers      where packed operands and unfinished sums are kept
     lookahead    prefetching
@@ -22,7 +23,7 @@ from gemmsmith.schedule.rewrites import Transpose
 
 FAMILY = Family(
     "packed",
-    lambda problem, target: [planning.launch(problem, target).scheduled()],
+    planning.schedules,
     rewrites=(Transpose(planning.along_out),),
     objection=starvation,
     encodings=(PanelEncoding,),

@@ -64,7 +64,15 @@ def choose_grid(
     most = least if is_flat else max(least, min(ceil_div(wanted, fewest_across), strips))
     first = min(max(math.isqrt(wanted * problem.m // problem.n) // 2, least), most)
     last = min(4 * first + 2, first + 64, most)
-    return min(map(grid_of, range(first, last + 1)), key=duration)
+    grid = min(map(grid_of, range(first, last + 1)), key=duration)
+    return _of_triangle(grid, problem.m, config, most_columns) if config.mirrors else grid
+
+
+def _of_triangle(grid: Grid, side: int, config: Config, most_columns: int) -> Grid:
+    """As many blocks. The first columns have the most rows, and the last blocks are the widest."""
+    rows = round_up(ceil_div(side, grid.row_blocks), config.group)
+    columns = round_up(math.ceil(side / math.sqrt(grid.column_blocks)), config.columns)
+    return grid._replace(rows=rows, columns=min(columns, most_columns))
 
 
 def _blocks_wanted(problem: Problem, fewest: int, seconds: float, threads: int) -> int:
@@ -88,6 +96,7 @@ def divide(
     return Division(
         grid.row_blocks,
         grid.column_blocks,
+        grid.columns,
         blocks,
         owners=blocks if seconds / blocks > SHORT_BLOCK else task_count(blocks, seconds, threads),
         open_blocks=min(blocks, threads + 1) if is_worth_joining else 0,

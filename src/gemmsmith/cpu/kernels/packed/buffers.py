@@ -49,10 +49,10 @@ class Buffers:
                 self.task.shared.shifted(block.slot * places.totals_bytes),
             )
         )
-        # With one layer no sum is kept for long, and the totals of one strip serve all.
+        # With one layer no sum is kept for long, and the totals of a few rows serve all.
         are_kept = self.sizes.layers > 1
         totals = Matrix.either(are_kept & (block.slot >= 0), shared, own)
-        return totals.at(select(are_kept, row, 0), 0)
+        return totals.at(select(are_kept, row, row % self.config.finished_rows), 0)
 
     def rows(self, a: Matrix, rows: Value, depth: Value) -> Matrix:
         """A group of rows of `a`, as words."""

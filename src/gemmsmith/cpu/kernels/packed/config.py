@@ -56,10 +56,18 @@ class Config:
     """How many lines of the next layer of `b` each turn of the micro-kernel's loop fetches."""
     stores_sums: bool
     """Whether sums are the result as they are, so that they can be kept in `out`."""
+    mirrors: bool = False
+    conjugates: bool = False
+    """Whether one triangle of the sums is copied to the other, and as its conjugate."""
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def finished_rows(self) -> int:
+        """How many rows go through the epilogue together. A block has a multiple of them."""
+        return self.group if self.mirrors else self.rows
 
     @property
     def panel_shape(self) -> PanelShape:
@@ -96,6 +104,8 @@ class Division(NamedTuple):
 
     row_blocks: Size
     column_blocks: Size
+    widest: Size
+    """The most columns that a block has."""
     blocks: Size
     owners: Size
     """How many tasks have blocks of their own."""

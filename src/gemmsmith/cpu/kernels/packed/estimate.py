@@ -11,13 +11,21 @@ from gemmsmith.tracer import ceil_div, round_up
 
 # Cycles of bookkeeping.
 PER_LAUNCH, PER_PRODUCT, PER_STRIP = 2000, 200, 50
+PER_MIRRORED = 20
+"""Cycles to transpose a vector of sums, and to store it far from the last."""
 
 
 def cycles(problem: Problem, config: Config, layers: int, most_columns: int) -> float:
     column_blocks = ceil_div(problem.n, most_columns)
     strips = ceil_div(problem.m, config.rows) * column_blocks * layers
-    work = _multiplying(problem, config, layers) + _packing(problem, config, column_blocks)
-    work += _writing(problem, config) + strips * PER_STRIP + PER_PRODUCT
+    work = _multiplying(problem, config, layers) + strips * PER_STRIP
+    if config.mirrors:
+        # The squares on the diagonal are multiplied whole, and by narrow tiles.
+        work *= min(1, 0.5 + config.lanes / problem.n)
+        mirrored = problem.m * problem.n / (2 * config.lanes) * config.multiplier.registers
+        work += mirrored * PER_MIRRORED
+        column_blocks = ceil_div(column_blocks + 1, 2)
+    work += _packing(problem, config, column_blocks) + _writing(problem, config) + PER_PRODUCT
     return problem.batch_count * work + PER_LAUNCH
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gemmsmith.cpu.kernels.packed import amx, lookahead, strips
+from gemmsmith.cpu.kernels.packed import amx, lookahead, mirror, strips
 from gemmsmith.cpu.kernels.packed.buffers import Buffers, Packer
 from gemmsmith.cpu.kernels.packed.config import Config, Sizes
 from gemmsmith.cpu.kernels.packed.microkernel import Strip, Sums
@@ -37,6 +37,7 @@ def packed(
 
         with steps_of(block, task, sizes) as step:
             panels = buffers.panels(block, step)
+            is_last = step.k + step.depth == product.k
             step.wait_for_sums()
 
             with loop(step.top, step.bottom, config.group) as top:
@@ -50,14 +51,19 @@ def packed(
                         b=panels,
                         sums=Sums(out.matrix, in_out, totals),
                         rows=minimum(bottom - i, config.rows),
-                        columns=product.n,
+                        columns=mirror.columns_of(config, block, i),
                         words=ceil_div(step.depth, config.multiplier.depth),
                         is_first=step.k == 0,
                         ahead=lookahead.for_strip(config, product, step, top, i),
                     )
                     multiply_strip(config, strip)
-                    with when((step.k + step.depth == product.k) & (in_out < product.n)):
-                        _finish(config, out.at(0, in_out), totals, strip.rows, product.n - in_out)
+                    if not config.mirrors:
+                        with when(is_last & (in_out < product.n)):
+                            rest = product.n - in_out
+                            _finish(config, out.at(0, in_out), totals, strip.rows, rest)
+                if config.mirrors:
+                    with when(is_last):
+                        mirror.finish(config, block, buffers.totals(block, top), top, bottom)
 
 
 @routine

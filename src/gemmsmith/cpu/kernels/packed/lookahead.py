@@ -41,7 +41,7 @@ def for_strip(
     """The share of the strip at `row` in fetching the next group of rows and the next layer."""
     if config.panels_at_once > 1:
         return ()  # The hardware follows a few long streams better by itself.
-    a = product.a.at(top + config.group, step.k)
+    a = product.a.at((row if config.lhs.along_k else top) + config.group, step.k)
     rows = _next_rows(config, a, (row - top) // config.rows)
     if not config.rhs_prefetches:
         return (rows,)
@@ -58,7 +58,7 @@ def _next_rows(config: Config, a: Matrix, strip: Value) -> Lookahead:
     numbers = config.multiplier.depth
     word_stride = a.column_stride * numbers
     if config.lhs.along_k:
-        return Lookahead(a.address(0, 0), config.group, a.row_stride, word_stride)
+        return Lookahead(a.address(0, 0), config.rows, a.row_stride, word_stride)
     # Each column is in other lines, and a turn of the loop passes several columns.
     first = a.address(0, strip % (UNROLL * numbers))
     lines = config.group * first.dtype.itemsize // CACHE_LINE + 1

@@ -12,11 +12,12 @@ from gemmsmith.cpu.kernels.packed.blocking import Grid
 from gemmsmith.cpu.kernels.packed.config import Config, Places, Sizes
 from gemmsmith.cpu.kernels.packed.kernel import packed
 from gemmsmith.cpu.kernels.packed.prepacked import STORED_WORDS
-from gemmsmith.cpu.kernels.packed.tiling import configure
+from gemmsmith.cpu.kernels.packed.tiling import configure, mirroring
 from gemmsmith.cpu.kernels.rounding import crowds_l1
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem
+from gemmsmith.schedule import Schedule
 from gemmsmith.tiles import SUM_BLOCK
 from gemmsmith.tracer import ceil_div, round_up
 
@@ -28,8 +29,19 @@ MOST_COLUMNS = 1100
 MOST_SHARED_PANEL_BYTES = 16 << 20
 
 
-def launch(problem: Problem, target: Target) -> Launch:
+def schedules(problem: Problem, target: Target) -> list[Schedule]:
+    found = [launch(problem, target).scheduled()]
+    if problem.may_mirror:
+        mirrored = launch(problem, target, mirrors=True).scheduled()
+        details = {"symmetry": "one triangle is computed, and mirrored"}
+        found.append(mirrored._replace(label="mirrored", details=details))
+    return found
+
+
+def launch(problem: Problem, target: Target, mirrors: bool = False) -> Launch:
     config = configure(problem, target)
+    if mirrors:
+        config = mirroring(config, problem)
     depth = _depth(problem, config, target)
     layers = ceil_div(max(problem.k, 1), depth)
     most_columns = _most_columns(config, depth, target)
@@ -103,7 +115,7 @@ def _lay_out(problem: Problem, config: Config, grid: Grid, depth: int, open_bloc
     columns = config.columns if config.stores_sums else grid.columns
     totals_stride = padded(columns * problem.precision.acc.register.itemsize)
     are_kept = problem.k > depth
-    totals_bytes = (grid.rows if are_kept else config.rows) * totals_stride
+    totals_bytes = (grid.rows if are_kept else config.finished_rows) * totals_stride
     return Places(
         lhs=lhs,
         staging=staging,

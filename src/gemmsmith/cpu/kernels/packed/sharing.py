@@ -15,6 +15,8 @@ from gemmsmith.cpu.kernels.division import share
 from gemmsmith.cpu.kernels.packed.config import Config, Division, Sizes
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import Task
+from gemmsmith.dtypes import float64, int64
+from gemmsmith.tiles import Output
 from gemmsmith.tracer import (
     Index,
     Value,
@@ -26,6 +28,7 @@ from gemmsmith.tracer import (
     maximum,
     minimum,
     select,
+    sqrt,
     when,
 )
 
@@ -38,6 +41,10 @@ class Block(NamedTuple):
     """Blocks with the same number multiply the same columns of `b`."""
     slot: Value
     """Its number among the open blocks. That of any other is negative."""
+    diagonal: Value
+    """Its column at which its first row meets the result's diagonal."""
+    image: Output
+    """If the result is square, its part from the mirror image of the block's first element on."""
 
 
 class Step(NamedTuple):
@@ -79,10 +86,15 @@ def blocks_of(task: Task, config: Config, division: Division, batch: Product) ->
             panel_set, row_block = block // division.row_blocks, block % division.row_blocks
             whole = batch.item(panel_set // division.column_blocks)
             column_block = panel_set % division.column_blocks
-            i, m = _span(row_block, division.row_blocks, batch.m, config.rows)
-            j, n = _span(column_block, division.column_blocks, batch.n, config.columns)
+            if config.mirrors:
+                j, n = _triangle_span(column_block, division, batch.n, config.columns)
+                below, m = _span(row_block, division.row_blocks, batch.m - j, config.group)
+                i = j + below
+            else:
+                i, m = _span(row_block, division.row_blocks, batch.m, config.rows)
+                j, n = _span(column_block, division.column_blocks, batch.n, config.columns)
             with when((m > 0) & (n > 0)):
-                yield Block(whole.part(i, j, m, n), panel_set, slot)
+                yield Block(whole.part(i, j, m, n), panel_set, slot, i - j, whole.out.at(j, i))
 
 
 @contextmanager
@@ -117,6 +129,20 @@ def _span(index: Value, count: Index, length: Value, tile: int) -> tuple[Value, 
     tiles = ceil_div(length, tile)
     start, stop = (minimum(i * tiles // count * tile, length) for i in (index, index + 1))
     return start, stop - start
+
+
+def _triangle_span(index: Value, division: Division, side: Value, tile: int) -> tuple[Value, Value]:
+    """Runs of a lower triangle's columns with equal areas, as far as the widest allowed permits."""
+    tiles, count = ceil_div(side, tile), division.column_blocks
+
+    def start_of(run: Value) -> Value:
+        later = count - run
+        rest = side.to(float64) * sqrt(later.to(float64) / count.to(float64))
+        even = (side - rest.to(int64) + tile // 2) // tile
+        return minimum(maximum(even, tiles - later * (division.widest // tile)) * tile, side)
+
+    start = start_of(index)
+    return start, select(index + 1 < count, start_of(index + 1), side) - start
 
 
 def _claims(slot: Value) -> Value:

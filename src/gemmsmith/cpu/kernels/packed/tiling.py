@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 from gemmsmith.cpu.kernels.packed import multipliers
 from gemmsmith.cpu.kernels.packed.config import UNROLL, Config, Operand, PanelShape
 from gemmsmith.cpu.kernels.packed.multipliers import Multiplier, TileDot
@@ -51,6 +54,13 @@ def configure(problem: Problem, target: Target) -> Config:
         rhs_prefetches=_rhs_prefetches(problem, rhs, packs_rhs, strips),
         stores_sums=problem.out_can_hold_sums and not uses_amx,
     )
+
+
+def mirroring(config: Config, problem: Problem) -> Config:
+    """For one triangle. A group of rows is then mirrored as whole squares of vectors."""
+    group = round_up(TRANSPOSED_GROUP, math.lcm(config.rows, config.lanes))
+    conjugates = problem.is_hermitian
+    return replace(config, group=group, stores_sums=False, mirrors=True, conjugates=conjugates)
 
 
 def panel_shape(dtype: DType, target: Target) -> PanelShape:

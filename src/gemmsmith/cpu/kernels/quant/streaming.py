@@ -34,7 +34,6 @@ from gemmsmith.tracer import (
     loop,
     maximum,
     minimum,
-    otherwise,
     round_up,
     select,
     stack,

@@ -12,7 +12,17 @@ from gemmsmith.cpu.kernels.skinny.config import Config, Sizes
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.dtypes import int64
 from gemmsmith.tiles import Matrix
-from gemmsmith.tracer import Index, Value, Variable, ceil_div, loop, loop_while, minimum, round_up, select
+from gemmsmith.tracer import (
+    Index,
+    Value,
+    Variable,
+    ceil_div,
+    loop,
+    loop_while,
+    minimum,
+    round_up,
+    select,
+)
 
 
 @contextmanager
