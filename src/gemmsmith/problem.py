@@ -70,7 +70,7 @@ class Encoded:
 
 
 _KINDS: dict[tuple[object, ...], int] = {}
-_numbers = count()
+_numbers = count(1)
 
 
 @dataclass(frozen=True, eq=False)

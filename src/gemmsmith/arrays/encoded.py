@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from gemmsmith.arrays.view import Library, View
@@ -18,6 +19,7 @@ class Encodings(Library):
     """Stands for the library of an encoded operand. Results come from the other operand's."""
 
     name = "gemmsmith"
+    summary = attrgetter("identity")
 
     def view(self, operand: Encoded) -> View:
         address, shape, strides, dtype, device, encoding = operand.storage

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.autograd import forward_ad
 
 from gemmsmith import dtypes, precision
-from gemmsmith.arrays.view import Library, View, device_index
+from gemmsmith.arrays.view import NO_SUMMARY, SUMMARY_WORDS, Library, View, device_index
 from gemmsmith.dtypes import DType
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -112,6 +113,24 @@ def probe(tensor: torch.Tensor) -> tuple[object, int]:
     return signature, address
 
 
+def _summary(tensor: torch.Tensor) -> bytes:
+    needs_gradient = (tensor.requires_grad and _is_grad_enabled()) or forward_ad._current_level >= 0
+    if needs_gradient or not tensor.is_cpu or is_watched():
+        return NO_SUMMARY
+    try:
+        address, strides = tensor.data_ptr(), tensor.stride()
+        pack = _PACKERS[len(strides)]
+    except (RuntimeError, IndexError):
+        return NO_SUMMARY
+    if address < _LOW and not (address and tensor.untyped_storage().nbytes()):
+        return NO_SUMMARY
+    kind = id(tensor.dtype) + tensor.is_conj() + 2 * tensor.is_neg()
+    return pack(kind, address, len(strides), *tensor.shape, *strides)
+
+
+_PACKERS = [struct.Struct(f"={words}q").pack for words in range(3, SUMMARY_WORDS, 2)]
+
+
 def _not_dense(tensor: torch.Tensor) -> TypeError:
     if _is_wrapped(tensor):
         return _unseen("torch.func")
@@ -124,6 +143,7 @@ def _not_dense(tensor: torch.Tensor) -> TypeError:
 class Torch(Library):
     name = "PyTorch"
     has_streams = True
+    summary = staticmethod(_summary)
 
     def view(self, tensor: torch.Tensor) -> View:
         probe(tensor)  # It refuses those that cannot be read.
@@ -151,8 +171,11 @@ class Torch(Library):
 
     def allocator(self, result: View, like: Any) -> Callable[[], Any]:
         strides = tuple(stride // result.dtype.itemsize for stride in result.strides)
+        return partial(self.maker(result), result.shape, strides)
+
+    def maker(self, result: View) -> Callable[[tuple[int, ...], tuple[int, ...]], Any]:
         dtype, device = getattr(torch, result.dtype.name), torch.device(result.device)
-        return partial(torch.empty_strided, result.shape, strides, dtype=dtype, device=device)
+        return partial(torch.empty_strided, dtype=dtype, device=device)
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 

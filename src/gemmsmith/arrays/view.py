@@ -17,6 +17,9 @@ Probe = Callable[[Any], tuple[object, Any]]
 """Gives an array's signature and address. Equal signatures mean views that differ only in address,
 and by a multiple of 16."""
 
+SUMMARY_WORDS = 32
+NO_SUMMARY = bytes(8)
+
 
 class View(NamedTuple):
     """Where an array's elements lie. Strides are in bytes, and the device is "cpu" or "cuda:N"."""
@@ -63,6 +66,12 @@ class Library(ABC):
     """Whether it can allocate a result that is not in C order."""
     has_streams = False
     """Whether its work on a GPU is ordered by a current stream, which a kernel can join."""
+    summary: Callable[[Any], bytes] | None = None
+    """Shows the fast path an array that it cannot read itself, in up to `SUMMARY_WORDS` words.
+
+    They are a number for all else about its view, its address, its rank, its shape, and its strides
+    in elements. The rank is left out if the number says it all. `NO_SUMMARY` leaves it to Python.
+    """
 
     @abstractmethod
     def view(self, array: Any) -> View: ...
@@ -70,6 +79,10 @@ class Library(ABC):
     @abstractmethod
     def allocator(self, result: View, like: Any) -> Callable[[], Any]:
         """A function that makes empty arrays laid out as `result`. `like` is an operand."""
+
+    def maker(self, result: View) -> Callable[[tuple[int, ...], tuple[int, ...]], Any]:
+        """For a library with summaries: makes such an array of any shape and strides in elements."""
+        raise NotImplementedError
 
     @abstractmethod
     def address(self, array: Any) -> int: ...

@@ -42,9 +42,9 @@ class Call:
             self._lender = out_library.lender if result.device == HOST else lambda out: None
             self._neighbours = neighbours(prepared)
         self.needs_gradient = any(view.needs_gradient for view in prepared.views if view)
-        on_host = {None, arrays.NUMPY, arrays.ENCODED}.issuperset(prepared.libraries)
-        is_simple = len(values) == EXTRAS and not callable(epilogue)
-        self.is_repeatable = is_simple and on_host and prepared.device == HOST
+        is_shown = all(x is arrays.NUMPY or x.summary for x in prepared.libraries if x)
+        is_simple = len(values) == EXTRAS and not (callable(epilogue) or self.needs_gradient)
+        self.is_repeatable = is_simple and is_shown and prepared.device == HOST
         """Whether the fast path can be taught it."""
 
     def scalars(self, values: Values, epilogue: Any) -> tuple[Any, ...] | None:

@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import gemmsmith as gs
 from gemmsmith import api
+from gemmsmith.arrays import torch_tensors
 from gemmsmith.cpu.runtime import pool
 from gemmsmith.planning.calls import Calls
 from gemmsmith.planning.options import Options
@@ -179,3 +181,45 @@ def test_threads_may_learn_and_forget_while_others_multiply(python_calls, monkey
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(multiply, range(4)))
+
+
+def test_tensors_of_any_size_are_served_with_their_lazy_flags(python_calls):
+    torch.manual_seed(0)
+    for n in range(2, 40):
+        a, b = (torch.randint(-3, 4, (2, *s)).float() for s in ((3, 2, n), (n, 5)))
+        a, b = torch.complex(*a), torch.complex(*b)
+        for x, y in ((a, b), (a.conj(), b), (a.conj().imag, b.real), (a.real[0, 0], b.real[:, 0])):
+            result = gs.matmul(x, y)
+            assert type(result) is torch.Tensor and result.is_contiguous()
+            assert torch.equal(result, x @ y)
+    assert len(python_calls) < 16
+
+
+def test_a_tensor_that_python_must_look_at_is_left_to_it(python_calls):
+    a, b = torch.ones(3, 3), torch.nn.Parameter(torch.ones(3, 3))
+    with torch.no_grad():
+        assert not any(gs.matmul(a, b).requires_grad for _ in range(4))
+    assert len(python_calls) <= 2
+    assert gs.matmul(a, b).requires_grad
+    with torch.no_grad():
+        with pytest.raises(TypeError, match="no dense memory"):
+            gs.matmul(a.to_sparse(), b)
+        with pytest.raises(TypeError, match="cannot follow"):
+            torch.vmap(lambda x: gs.matmul(x, b))(a[None])
+        a.untyped_storage().resize_(0)
+        with pytest.raises(TypeError, match="no dense memory"):
+            gs.matmul(a, b)
+
+
+def test_tensors_are_neither_kept_nor_spared_an_interrupt(python_calls, monkeypatch):
+    a = torch.ones(3, 3)
+    results = [weakref.ref(gs.matmul(a, a)) for _ in range(4)]
+    assert not any(result() for result in results)
+
+    def interrupted():
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch_tensors, "is_watched", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        gs.matmul(a, a)

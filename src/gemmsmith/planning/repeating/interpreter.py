@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmsmith.arrays.view import SUMMARY_WORDS
 from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels.product import NUMBERS, words
 from gemmsmith.cpu.runtime.pool import STACK_SCRATCH_BYTES
 from gemmsmith.cpu.runtime.program import PRODUCTS_WITH_GIL
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import float64, int32, int64, uint8, uint64
+from gemmsmith.planning.options import EXTRAS
 from gemmsmith.planning.repeating.symbols import LARGEST, MOST_INSTRUCTIONS, Op, Record
 from gemmsmith.tracer import (
     Cursor,
+    Index,
     Pointer,
     Type,
     Value,
@@ -41,6 +44,7 @@ NODE_WORDS, ALTERNATIVE = 6, 5
 MOST_ORDER_WORDS = 1024
 ARRAY_DATA = object.__basicsize__
 """NumPy's ABI puts an array's address straight after the object's header."""
+BYTES_DATA = bytes.__basicsize__ - 1
 
 
 class Order(NamedTuple):
@@ -52,6 +56,11 @@ class Order(NamedTuple):
     out: Any
     """The caller's, or 0 to allocate one."""
     dtype: Any
+    """NumPy's, or 0 if the result is another library's."""
+    maker: Any
+    address: Any
+    """That library's functions of these names."""
+    itemsize: Any
     rank: Any
     kernel: Any
     """The address of a kernel that needs nothing of the pool, or 0."""
@@ -122,7 +131,8 @@ def _interpret() -> None:
     finish = _follow(first, registers)
     result = Variable(outside.none)
     with when(finish == 0):
-        _call("Py_IncRef", outside.none)
+        result.value = select(_call("PyErr_Occurred") == 0, outside.none, 0)
+        _call("Py_IncRef", result.value)
     with otherwise():
         operands, filled = Pointer.at(finish, int64), stack(int64, MOST_ORDER_WORDS)
         with loop(operands[0]) as i:
@@ -139,6 +149,7 @@ def _follow(first: Value, registers: Pointer) -> Value:
     """The constant of the `FINISH` that a call reaches, or 0 if every alternative fails."""
     node, finish = Variable(first), Variable(0)
     result = Cursor(registers + Record.FIRST_REGISTER)
+    summaries = Cursor(stack(int64, EXTRAS * SUMMARY_WORDS))
     with loop_while(lambda: node.value != 0):
         here = Pointer.at(node.value, int64)
         op, x, y = here[0], registers[here[1]], registers[here[2]] + here[3]
@@ -151,12 +162,12 @@ def _follow(first: Value, registers: Pointer) -> Value:
             with when(op == Op.LOAD):
                 result.pointer.store(Pointer.at(x + y, int64).load())
             with otherwise():
-                result.pointer.store(_computed(op, x, y, node, finish))
+                result.pointer.store(_computed(op, x, y, node, finish, summaries))
         result.pointer += 1
     return finish.value
 
 
-def _computed(op: Value, x: Value, y: Value, node: Variable, finish: Variable) -> Value:
+def _computed(op: Value, x: Value, y: Value, node: Variable, finish: Variable, summaries: Cursor) -> Value:
     value = Variable(x * y)
     for other, computed in (
         (Op.ADD, x + y),
@@ -167,12 +178,15 @@ def _computed(op: Value, x: Value, y: Value, node: Variable, finish: Variable) -
         value.value = select(op == other, computed, value.value)
     with when((op == Op.MULTIPLY) & (abs(x.to(float64) * y.to(float64)) >= LARGEST)):
         node.value = 0
-    with when(op == Op.ATTRIBUTE):
-        value.value = _call("PyObject_GetAttr", x, y)
-        _call("Py_DecRef", value.value)
-        with when(value.value == 0):  # Python will meet the same error, and raise it.
-            _call("PyErr_Clear")
+    with when(op == Op.SUMMARY):
+        value.value, summary = summaries.pointer.address.to(int64), _call("PyObject_CallOneArg", y, x)
+        with when(summary == 0):
             node.value = 0
+        with otherwise():
+            with loop(_call("PyBytes_Size", summary) // 8) as i:
+                summaries.pointer[i] = Pointer.at(summary + BYTES_DATA, int64)[i]
+            summaries.pointer += SUMMARY_WORDS
+            _call("Py_DecRef", summary)
     with when(op == Op.FINISH):
         finish.value, node.value = y, 0
     return value.value
@@ -180,15 +194,9 @@ def _computed(op: Value, x: Value, y: Value, node: Variable, finish: Variable) -
 
 def _multiply(order: Order, frame: Pointer, outside: Outside) -> Value:
     """A new reference to the result, or 0 with an exception set."""
-    out = Variable(order.out)
-    _call("Py_IncRef", select(order.out == 0, order.dtype, order.out))
-    with when(order.out == 0):
-        shape, rank, flags = frame + order.shape_word, order.rank, constant(0, int32)
-        described = outside.ndarray, order.dtype, rank.to(int32), shape, shape + rank
-        out.value = _call(outside.new_array, *described, 0, flags, 0)
-
+    out, address = _result(order, frame + order.shape_word, outside)
     with when(out.value != 0):
-        frame[order.out_word] = Pointer.at(out.value + ARRAY_DATA, int64).load()
+        frame[order.out_word] = address
         frame[NUMBERS] = (frame + order.frame_words).address.to(int64)
         is_done = Variable(order.kernel != 0)
         with when(order.kernel != 0):
@@ -199,9 +207,56 @@ def _multiply(order: Order, frame: Pointer, outside: Outside) -> Value:
             _call("Py_DecRef", out.value)
             out.value = 0
         with otherwise():
-            with when((order.out == 0) & (order.rank == 0)):
+            with when((order.out == 0) & (order.rank == 0) & (order.dtype != 0)):
                 out.value = _call(outside.as_scalar, out.value)
     return out.value
+
+
+def _result(order: Order, shape: Pointer, outside: Outside) -> tuple[Variable, Value]:
+    """A new reference to the array that is to be written, or 0, and its address."""
+    out, address, strides = Variable(order.out), Variable(0), shape + order.rank
+    with when(order.dtype != 0):
+        _call("Py_IncRef", select(order.out == 0, order.dtype, order.out))
+        with when(order.out == 0):
+            described = outside.ndarray, order.dtype, order.rank.to(int32), shape, strides
+            out.value = _call(outside.new_array, *described, 0, constant(0, int32), 0)
+        with when(out.value != 0):
+            address.value = Pointer.at(out.value + ARRAY_DATA, int64).load()
+    with otherwise():
+
+        def sizes(numbers: Pointer, unit: Index) -> Value:
+            return _tuple(order.rank, lambda i: _call("PyLong_FromLongLong", numbers[i] // unit))
+
+        both = _tuple(2, lambda i: sizes(shape + i * order.rank, select(i == 0, 1, order.itemsize)))
+        out.value = _consumed(both, lambda x: _call("PyObject_CallObject", order.maker, x))
+        with when(out.value != 0):
+            number = _call("PyObject_CallOneArg", order.address, out.value)
+            address.value = _consumed(number, lambda x: _call("PyLong_AsVoidPtr", x))
+            with when(address.value == 0):
+                _call("Py_DecRef", out.value)
+                out.value = 0
+    return out, address.value
+
+
+def _tuple(length: Index, item: Callable[[Value], Value]) -> Value:
+    """A new tuple of new references, or 0 if it or any of them cannot be made."""
+    made = Variable(_call("PyTuple_New", length))
+    with loop(length) as i, when(made.value != 0):
+        with when((new := item(i)) != 0):
+            _call("PyTuple_SetItem", made.value, i, new)
+        with otherwise():
+            _call("Py_DecRef", made.value)
+            made.value = 0
+    return made.value
+
+
+def _consumed(reference: Value, use: Callable[[Value], Value]) -> Value:
+    """What `use` makes of a new reference, which is then dropped. A 0 is passed on."""
+    result = Variable(0)
+    with when(reference != 0):
+        result.value = use(reference)
+        _call("Py_DecRef", reference)
+    return result.value
 
 
 def _run_alone(order: Order, frame: Pointer) -> None:
@@ -215,9 +270,6 @@ def _run_alone(order: Order, frame: Pointer) -> None:
 
 def _run_through_python(order: Order, frame: Pointer) -> Value:
     passed = _call("PyBytes_FromStringAndSize", frame + NUMBERS, 8 * (order.frame_words - NUMBERS))
-    returned = Variable(0)
-    with when(passed != 0):
-        returned.value = _call("PyObject_CallOneArg", order.run, passed)
-        _call("Py_DecRef", passed)
-        _call("Py_DecRef", returned.value)
-    return returned.value != 0
+    returned = _consumed(passed, lambda x: _call("PyObject_CallOneArg", order.run, x))
+    _call("Py_DecRef", returned)
+    return returned != 0

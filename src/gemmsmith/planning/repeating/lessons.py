@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith import arrays
-from gemmsmith.arrays import View
+from gemmsmith.arrays import Library, View
 from gemmsmith.arrays.overlap import is_nested
 from gemmsmith.cpu.backend import CpuExecutable
 from gemmsmith.cpu.kernels.product import scalar_format
@@ -22,16 +22,14 @@ from gemmsmith.planning import preparation
 from gemmsmith.planning.options import ALPHA, EXTRAS, OUT, Options
 from gemmsmith.planning.preparation import Prepared
 from gemmsmith.planning.ready_call import neighbours
-from gemmsmith.planning.repeating.interpreter import ARRAY_DATA, MOST_ORDER_WORDS, Order
+from gemmsmith.planning.repeating.interpreter import ARRAY_DATA, BYTES_DATA, MOST_ORDER_WORDS, Order
 from gemmsmith.planning.repeating.symbols import Instruction, Op, Record, Symbol, TooLarge, operand
-from gemmsmith.problem import Encoded
 
 _HEADER = object.__basicsize__
-_TYPE, _FLOAT, _BYTES = _HEADER - 8, _HEADER, bytes.__basicsize__ - 1
+_TYPE, _FLOAT = _HEADER - 8, _HEADER
 _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = (ARRAY_DATA + 8 * i for i in range(1, 7))
 _DTYPE_CODES = _HEADER + 8
 """A word of a dtype that holds its kind, its letter, its byte order and its number."""
-_IDENTITY = "identity"
 _OWNS_DATA, _WRITEABLE, _WARNS_ON_WRITE = 0x4, 0x400, 1 << 31
 
 
@@ -57,7 +55,7 @@ def lesson(arguments: Sequence[Any], prepared: Prepared, options: Options, epilo
         for x in objects[EXTRAS:]:
             int(x)
         kept += arguments[EXTRAS:]
-        if (out := views[OUT]) and not is_nested(out):
+        if (out := views[OUT]) and not (type(values[OUT]) is np.ndarray and is_nested(out)):
             raise _Declined
         described = options, values, prepared.libraries, views, epilogue
         traced = preparation.describe(*described, lambda *_: prepared.executable)
@@ -82,11 +80,8 @@ def _identify(x: Symbol, value: Any, kept: list[Any]) -> View | None:
     if type(value) is float:
         bool(_word(x, _FLOAT) & 2**63 - 1)  # A zero leaves its term out.
         return None
-    if isinstance(value, Encoded):
-        words = x.derived(Op.ATTRIBUTE, id(_IDENTITY), id(value.identity))
-        int(_word(words, _BYTES))
-        address: Any = _word(words, _BYTES + 8)
-        return arrays.ENCODED.view(value)._replace(address=address)
+    if (library := arrays.library_of(value)) and library.summary:
+        return _summarised(x, value, library)
     if type(value) is not np.ndarray:
         kept.append(value)
         int(x)
@@ -96,6 +91,21 @@ def _identify(x: Symbol, value: Any, kept: list[Any]) -> View | None:
     shape, strides = (tuple(_word(_word(x, at), 8 * i) for i in axes) for at in (_SHAPE, _STRIDES))
     symbols: dict[str, Any] = {"address": _word(x, ARRAY_DATA), "shape": shape, "strides": strides}
     return arrays.NUMPY.view(value)._replace(**symbols)
+
+
+def _summarised(x: Symbol, value: Any, library: Library) -> View:
+    assert library.summary is not None
+    summary, view = library.summary(value), library.view(value)
+    start = x.derived(Op.SUMMARY, id(library.summary), id(summary) + BYTES_DATA)
+    kind, *words = (_word(start, offset) for offset in range(0, len(summary), 8))
+    if not int(kind):
+        raise _Declined
+    symbols: dict[str, Any] = {"address": words[0]}
+    if not view.encoding:
+        rank = int(words[1])
+        strides = (stride * view.dtype.itemsize for stride in words[2 + rank :])
+        symbols |= {"shape": tuple(words[2 : 2 + rank]), "strides": tuple(strides)}
+    return view._replace(**symbols)
 
 
 def _order(traced: Prepared, objects: list[Symbol], fusion: Fusion, kept: list[Any]) -> list[Any]:
@@ -110,15 +120,17 @@ def _order(traced: Prepared, objects: list[Symbol], fusion: Fusion, kept: list[A
 
     views = (traced.views[position] or result for position in traced.positions)
     frame = [table, 0, 0, *_scalars(fusion, objects), *(view.address for view in views)]
-    like = next(x for x in traced.views if x and not x.encoding)
-    dtype = result.dtype.numpy
-    if like.dtype is result.dtype and not like.swapped:  # long long stays long long
-        dtype = np.dtype(_object(objects[traced.views.index(like)]).dtype.type)
-    kept += planned, (run := planned.run), dtype
+    is_numpy = has_out or traced.library is arrays.NUMPY
+    dtype = _numpy_dtype(traced, objects) if is_numpy else None
+    maker, address = None if is_numpy else traced.library.maker(result), traced.library.address
+    kept += planned, (run := planned.run), dtype, maker, address
     order = Order(
         answer=0,
         out=objects[OUT] if has_out else 0,
-        dtype=id(dtype),
+        dtype=id(dtype) if is_numpy else 0,
+        maker=id(maker),
+        address=id(address),
+        itemsize=result.dtype.itemsize,
         rank=len(result.shape),
         kernel=kernel,
         run=id(run),
@@ -131,6 +143,11 @@ def _order(traced: Prepared, objects: list[Symbol], fusion: Fusion, kept: list[A
     if len(words) > MOST_ORDER_WORDS:
         raise TooLarge
     return words
+
+
+def _numpy_dtype(traced: Prepared, objects: list[Symbol]) -> np.dtype[Any]:
+    like, dtype = _object(objects[traced.libraries.index(arrays.NUMPY)]), traced.result.dtype.numpy
+    return np.dtype(like.dtype.type) if like.dtype == dtype else dtype  # long long stays long long
 
 
 def _object(x: Symbol) -> Any:
@@ -164,7 +181,8 @@ def _check_out(traced: Prepared, objects: list[Symbol]) -> None:
         assert view is not None
         distance: Any = view.address - out.address
         is_near = (least - distance).maximum(distance - greatest) < 0
-        if is_near or not (is_owned or (not view.encoding and _is_owned(objects[position]))):
+        is_numpy = traced.libraries[position] is arrays.NUMPY
+        if is_near or not (is_owned or (is_numpy and _is_owned(objects[position]))):
             raise _Declined
 
 

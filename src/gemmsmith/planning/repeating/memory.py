@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from gemmsmith import forks
+from gemmsmith.arrays import library_of
 from gemmsmith.planning.options import EXTRAS, Options
 from gemmsmith.planning.preparation import Prepared
-from gemmsmith.problem import Encoded
 
 CALLS_BEFORE_LEARNING = 2
 """A program that multiplies once or twice is spared the loading of the interpreter."""
@@ -55,8 +55,8 @@ class Memory:
 
     def _are_lasting(self, arguments: Sequence[Any]) -> bool:
         """Keywords are told apart by identity, so one that is new on every call is never taught."""
-        values = (x for x in arguments[:EXTRAS] if type(x) not in (np.ndarray, float))
-        keywords = (*(x for x in values if not isinstance(x, Encoded)), *arguments[EXTRAS:])
+        values = (x for x in arguments[:EXTRAS] if type(x) is not float and not library_of(x))
+        keywords = (*values, *arguments[EXTRAS:])
         new = [x for x in keywords if id(x) not in _LASTING and id(x) not in self._met]
         if len(self._met) > MOST_LESSONS:
             self._met.clear()

@@ -23,8 +23,8 @@ class Op(IntEnum):
     MULTIPLY = auto()
     AND = auto()
     MAXIMUM = auto()
-    ATTRIBUTE = auto()
-    """The object that `x` keeps as its attribute named `y`."""
+    SUMMARY = auto()
+    """The address of a copy of the bytes that the Python function `y` makes of `x`."""
     FINISH = auto()
 
 
