@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gemmsmith import large
-from gemmsmith.arrays import adopt, probe_all
+from gemmsmith.arrays import adopt
 from gemmsmith.planning import dynamo
 from gemmsmith.planning.calls import Calls, Values
 from gemmsmith.planning.groups import GroupedCalls, checked_sizes
@@ -75,15 +75,9 @@ def matmul(
     values = (a, b, out, alpha, beta, bias, *checked_extras(extras))
     if is_traced:
         return dynamo.outside_graph(_multiply_any, options, values, epilogue)
-    try:
-        probed = probe_all(values)
-    except KeyError:
-        probed = None
-    if probed is None:
-        return _multiply_any(options, values, epilogue)
     # A list may change between calls, and the fast path would not see that.
-    is_new = known is None and axes is None and type(extras) is tuple
-    return _calls.multiply(options, values, probed, epilogue, arguments if is_new else ())
+    teach = arguments if known is None and axes is None and type(extras) is tuple else ()
+    return _calls.multiply_known(options, values, epilogue, _multiply_any, teach)
 
 
 def _multiply_any(options: Values, values: Values, epilogue: Any) -> Any:
@@ -124,4 +118,5 @@ def grouped_matmul(
 
 def _multiply_groups(keywords: dict[str, Any], values: Values, sizes: Any, epilogue: Any) -> Any:
     sizes = checked_sizes(adopt(values[A]), adopt(values[B]), adopt(sizes))
-    return _grouped_calls.multiply_any(Options(**keywords), (*values, sizes), epilogue)
+    options, values = Options(**keywords), (*values, sizes)
+    return _grouped_calls.multiply_known(options, values, epilogue, _grouped_calls.multiply_any)

@@ -57,14 +57,8 @@ class Plan:
         if is_traced:
             multiply = self._calls.multiply_any
             return dynamo.outside_graph(multiply, self._options, values, self._epilogue)
-        try:
-            probed = arrays.probe_all(values)
-        except KeyError:
-            probed = None
-        if probed is None:
-            return self._calls.multiply_any(self._options, values, self._epilogue)
-        teach = values if known is None else ()
-        return self._calls.multiply(self._options, values, probed, self._epilogue, teach)
+        teach, otherwise = values if known is None else (), self._calls.multiply_any
+        return self._calls.multiply_known(self._options, values, self._epilogue, otherwise, teach)
 
     @property
     def kernel(self) -> str:

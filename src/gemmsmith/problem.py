@@ -131,7 +131,7 @@ class Layout:
 
     def shifted(self, nbytes: int) -> Layout:
         place = Place(self.place.buffer, self.place.offset + nbytes)
-        alignment = math.gcd(self.address_alignment, nbytes)
+        alignment = math.gcd(self.address_alignment, nbytes % MAX_ALIGNMENT)
         return replace(self, place=place, address_alignment=alignment)
 
 

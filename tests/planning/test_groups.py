@@ -75,3 +75,18 @@ def test_quantised_and_packed_experts():
 def test_nothing_is_handed_to_numpy():
     with pytest.raises(TypeError, match="grouped_matmul cannot multiply object"):
         gs.grouped_matmul(X, WEIGHTS, [10] * 4, dtype=object)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c8", "i1"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("sizes", [[0, 1, 0, 0, 3, 0, 1], [0, 0, 0, 4], [2, 0, 0], [1]])
+def test_a_few_rows_among_many_groups_are_one_launch(sizes, transposed, dtype, rng, monkeypatch):
+    monkeypatch.delattr("gemmsmith.backends.GroupByGroup")
+    x, bias = (rng.integers(-3, 4, (sum(sizes), n)).astype(dtype) for n in (300, 150))
+    weights = rng.integers(-3, 4, (len(sizes), 300, 150)).astype(dtype)
+    weights = weights.mT.copy().mT if transposed else weights
+    expected = (x[:, None] @ np.repeat(weights, sizes, axis=0))[:, 0]
+    np.testing.assert_array_equal(gs.grouped_matmul(x, weights, np.array(sizes)), expected)
+    if dtype != "i1":
+        result = gs.grouped_matmul(x, weights, sizes, bias=bias)
+        np.testing.assert_array_equal(result, expected + bias)

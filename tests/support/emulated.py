@@ -42,7 +42,8 @@ def multiply_on_neon(a, b, folder, *, kernel, threads=1, **keywords):
     out = np.zeros_like(plan(a, b))
     problem = plan._prepared.problem
     executable = Cpu(NEON).prepare(problem, kernel)
-    schedule, workspace = executable.schedule, executable.planned.workspace
+    planned = executable.planned
+    schedule, workspace = planned.schedule, planned.workspace
 
     memory = np.memmap(folder / "memory", np.uint8, "w+", shape=SIZE)
     end = CACHE_LINE
@@ -61,7 +62,8 @@ def multiply_on_neon(a, b, folder, *, kernel, threads=1, **keywords):
 
     arrays = [copy(x) for x in (a, b._data if isinstance(b, gs.Quantized) else b, out)]
     addresses = [*(address for address, _ in arrays), BASE + place(workspace.nbytes)]
-    for launch, numbers in zip(schedule.launches, executable.numbers, strict=True):
+    for launch, step in zip(schedule.launches, planned.steps(executable.problem), strict=True):
+        numbers = planned.numbers([step])
         tasks = launch.divide(threads)
         _link(jit.object_file(partial(program.trace, launch, tasks), NEON), folder)
         job = program.job_of(tasks, 1, 0)

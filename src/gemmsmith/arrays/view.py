@@ -81,7 +81,7 @@ class Library(ABC):
         """A function that makes empty arrays laid out as `result`. `like` is an operand."""
 
     def maker(self, result: View) -> Callable[[tuple[int, ...], tuple[int, ...]], Any]:
-        """For a library with summaries: makes such an array of any shape and strides in elements."""
+        """For a library with summaries: makes such an array, of any shape and element strides."""
         raise NotImplementedError
 
     @abstractmethod

@@ -219,9 +219,7 @@ def _value(column: str, text: str) -> Any:
         return int(text.removesuffix(".0"))
     if column in ("target", "density"):
         if not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?", text):
-            raise ValueError(
-                f"{column} is {text!r}; write it with a decimal point, as in 0.95"
-            )
+            raise ValueError(f"{column} is {text!r}; write it with a decimal point, as in 0.95")
         return float(text)
     if column == "dtype":
         return dtypes.of(text.lower())

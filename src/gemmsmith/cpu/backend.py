@@ -7,6 +7,7 @@ import math
 from array import array
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, partial
+from itertools import islice
 from typing import Any
 
 from gemmsmith import forks
@@ -22,11 +23,11 @@ from gemmsmith.cpu.kernels import (
     small,
     split_k,
 )
-from gemmsmith.cpu.kernels.direct.planning import is_brief, like_all_brief
 from gemmsmith.cpu.kernels.launch import threads_for
+from gemmsmith.cpu.kernels.product import count_of_numbers, offset_number
 from gemmsmith.cpu.kernels.rounding import rounded
 from gemmsmith.cpu.runtime import user_kernels
-from gemmsmith.cpu.runtime.chain import Chain, Member
+from gemmsmith.cpu.runtime.chain import Chain
 from gemmsmith.cpu.runtime.pool import own_scratch
 from gemmsmith.cpu.runtime.program import PRODUCTS_WITH_GIL, Frame, Program, head, trace
 from gemmsmith.cpu.target import Target, host
@@ -48,6 +49,7 @@ class Cpu(Backend):
     def __init__(self, target: Target | None = None) -> None:
         self.machine = target or host()
         self._planned = lru_cache(maxsize=MOST_PLANS)(self._plan)
+        self._chains = lru_cache(maxsize=MOST_PLANS)(_chains)
 
     def families_for(self, problem: Problem) -> Sequence[Family]:
         return quant.FAMILIES if quant.is_needed(problem) else FAMILIES
@@ -59,7 +61,9 @@ class Cpu(Backend):
         self, problem: Problem, kernel: str | None = None, on_host: bool = True
     ) -> CpuExecutable:
         if problem.groups:
-            raise Unsupported("the CPU multiplies one group at a time")
+            if kernel or not direct.FAMILY.claims(problem, self.machine):
+                raise Unsupported("the CPU multiplies one group at a time")
+            return CpuExecutable(problem, self, self._plan(problem, None, is_rounded=False), None)
         planned = self._planned(self.standing_for(problem, kernel), kernel)
         if not planned.serves_a_range:
             planned = self._plan(problem, kernel, is_rounded=False)
@@ -71,15 +75,12 @@ class Cpu(Backend):
 
     def standing_for(self, problem: Problem, kernel: str | None) -> Problem:
         """The problem for which this one's schedule is chosen."""
-        if kernel is None and is_brief(problem, self.machine):
-            return like_all_brief(problem)
-        return rounded(problem)
+        brief = None if kernel else direct.planning.standing_for(problem, self.machine)
+        return brief or rounded(problem)
 
     def _plan(self, problem: Problem, kernel: str | None, is_rounded: bool = True) -> Planned:
         choice = choose(problem, self, kernel)
-        # The places and sizes of several steps follow from the very problem that was cut.
-        serves_a_range = is_rounded and len(choice.schedule.launches) == 1
-        return Planned(problem, choice, self.machine, serves_a_range)
+        return Planned(problem, choice, self.machine, is_rounded and bool(choice.schedule.refit))
 
     def launch(self, kernel: UserKernel, values: Sequence[Any], blocks: int) -> None:
         user_kernels.launch(kernel, values, blocks, self.machine)
@@ -88,22 +89,31 @@ class Cpu(Backend):
         self, calls: Sequence[Any], addresses: Sequence[int], scalars: Sequence[Any]
     ) -> None:
         """They share the threads, which go from one product to the next without meeting."""
-        seconds = sum(executable.schedule.seconds for executable, _ in calls)
-        threads = threads_for(seconds, get_num_threads())
-        pending: list[list[Member]] = []
-        shared_bytes = 0
         # The longest go first, which leaves the short ones to even out the threads at the end.
-        for executable, moves in sorted(calls, key=lambda call: -call[0].schedule.seconds):
-            fair_share = math.ceil(threads * executable.schedule.seconds / seconds)
-            program = executable.planned.program(min(threads, 1 << fair_share.bit_length()))
-            shared_bytes += program.shared_bytes
-            if not pending or shared_bytes > MOST_SHARED_BYTES:
-                pending.append([])
-                shared_bytes = program.shared_bytes
-            pending[-1].append(Member(program, executable.numbers, moves))
-        for members in pending:
-            frame = calls[0][0].planned.frame
-            Chain(members, frame, threads).run(frame.pack(0, *scalars, *addresses))
+        calls = sorted(calls, key=lambda call: -call[0].schedule.seconds)
+        plans, pending = tuple(executable.planned for executable, _ in calls), iter(calls)
+        for chain, count in self._chains(plans, get_num_threads()):
+            numbers = array("q")
+            for executable, moves in islice(pending, count):
+                numbers += executable.moved(moves)
+            chain.run(plans[0].frame.pack(numbers.buffer_info()[0], *scalars, *addresses))
+
+
+def _chains(plans: Sequence[Planned], limit: int) -> list[tuple[Chain, int]]:
+    """As few as the workspace allows, and how many of the plans each runs."""
+    seconds = sum(planned.schedule.seconds for planned in plans)
+    threads = threads_for(seconds, limit)
+    pending: list[list[Program]] = []
+    shared_bytes = 0
+    for planned in plans:
+        fair_share = math.ceil(threads * planned.schedule.seconds / seconds)
+        program = planned.program(min(threads, 1 << fair_share.bit_length()))
+        shared_bytes += program.shared_bytes
+        if not pending or shared_bytes > MOST_SHARED_BYTES:
+            pending.append([])
+            shared_bytes = program.shared_bytes
+        pending[-1].append(program)
+    return [(Chain(programs, plans[0].frame, threads), len(programs)) for programs in pending]
 
 
 @lru_cache(maxsize=8)
@@ -135,12 +145,14 @@ class Planned:
         is_brief = threads_for(self.schedule.seconds, 2) == 1
         return self.program(1) if is_brief and self.program(1).alone else None
 
-    def numbers(self, problem: Any) -> list[list[int]]:
-        """Those of each launch, for a problem that it serves."""
-        steps = [launch.problem for launch in self.schedule.launches]
-        if self.serves_a_range:
-            steps = [problem if steps[0].a.place == problem.a.place else problem.transposed()]
-        return [self.frame.numbers_of(step, self.workspace) for step in steps]
+    def steps(self, problem: Any) -> list[Result]:
+        """What each launch computes, for a problem that it serves."""
+        if self.serves_a_range and self.schedule.refit:
+            return self.schedule.refit(problem)
+        return [launch.problem for launch in self.schedule.launches]
+
+    def numbers(self, steps: Sequence[Result]) -> list[int]:
+        return [x for step in steps for x in self.frame.numbers_of(step, self.workspace)]
 
     def run(self, frame: bytes) -> None:
         """On the pool, given a call's words from `NUMBERS` on."""
@@ -148,9 +160,7 @@ class Planned:
         if limit not in self._runners:
             runner: Program | Chain = (program := self.program(limit))
             if len(program.parts) > 1:
-                numbers = [array("q", x) for x in self.numbers(self.problem)]
-                member = Member(program, numbers, [0] * self.frame.arrays)
-                runner = Chain([member], self.frame, threads_for(self.schedule.seconds, limit))
+                runner = Chain([program], self.frame, threads_for(self.schedule.seconds, limit))
             self._runners[limit] = runner
         self._runners[limit].run(frame)
 
@@ -160,9 +170,9 @@ class CpuExecutable(Executable):
 
     def __init__(self, problem: Result, backend: Cpu, planned: Planned, kernel: str | None) -> None:
         super().__init__(problem, backend, planned.choice)
-        self.planned, self._kernel = planned, kernel
-        self.numbers = [array("q", x) for x in planned.numbers(problem)]
-        self._pack = partial(planned.frame.pack, self.numbers[0].buffer_info()[0])
+        self.planned, self._kernel, self.serves_a_range = planned, kernel, planned.serves_a_range
+        self.numbers = array("q", planned.numbers(planned.steps(problem)))
+        self._pack = partial(planned.frame.pack, self.numbers.buffer_info()[0])
 
     @property
     def details(self) -> Mapping[str, str]:
@@ -188,8 +198,28 @@ class CpuExecutable(Executable):
         """The numbers for the fast path, which thereby learns what else would be planned alike."""
         self.backend.standing_for(symbolic, self._kernel)
         if self.planned.serves_a_range:
-            return self.planned.numbers(symbolic)[0]
-        return list(map(int, self.planned.frame.numbers_of(symbolic, self.planned.workspace)))
+            return self.planned.numbers(self.planned.steps(symbolic))
+        for number in self.planned.numbers([symbolic]):
+            int(number)
+        return self.numbers.tolist()
+
+    def moved(self, moves: Sequence[int]) -> array[int]:
+        """Its numbers, if each of the call's arrays starts so many bytes further on."""
+        numbers = self.numbers[:]
+        for index, buffer in self._offsets:
+            numbers[index] += moves[buffer]
+        return numbers
+
+    @cached_property
+    def _offsets(self) -> list[tuple[int, int]]:
+        """Which of its numbers are distances from which of the call's arrays."""
+        found, start = [], 0
+        for step in self.planned.steps(self.problem):
+            for index, layout in enumerate(step.layouts):
+                if isinstance(layout.place.buffer, int):
+                    found.append((start + offset_number(index), layout.place.buffer))
+            start += count_of_numbers(step)
+        return found
 
     @cached_property
     def _call_alone(self) -> Any:

@@ -40,7 +40,7 @@ class Calls:
         call, scalars = self.find(options, values, probed, epilogue)
         if call is None:
             return handoff.multiply(Options(*options), values)
-        if teach and call.is_repeatable:
+        if teach and call.is_worth_teaching():
             self.memory.learn(teach, call.prepared, Options(*options).checked(), epilogue)
         self.latest, data = call, probed[1]
         if call.needs_gradient:
@@ -56,6 +56,23 @@ class Calls:
             )
             return self.multiply(options, values, arrays.probe_all(values), epilogue)
         return call.into(values[OUT], data, scalars)
+
+    def multiply_known(
+        self,
+        options: Values,
+        values: Values,
+        epilogue: Any,
+        otherwise: Callable[[Values, Values, Any], Any],
+        teach: Values = (),
+    ) -> Any:
+        """The product of values that need no adopting. Any others are passed on."""
+        try:
+            probed = arrays.probe_all(values)
+        except KeyError:
+            probed = None
+        if probed is None:
+            return otherwise(options, values, epilogue)
+        return self.multiply(options, values, probed, epilogue, teach)
 
     def multiply_any(self, options: Values, values: Values, epilogue: Any) -> Any:
         """The product of values of any type, as the caller gave them."""

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from gemmsmith import arrays, backends, dtypes
-from gemmsmith.arrays import View
 from gemmsmith.planning import calls, handoff, preparation
 from gemmsmith.planning.options import A, B, Options
 from gemmsmith.planning.preparation import Prepared
@@ -59,15 +58,14 @@ class GroupedCalls(calls.Calls):
 
 def checked_sizes(x: Any, weights: Any, group_sizes: Any) -> Any:
     """The sizes as an array beside `x`. Those on a GPU are not read, since that would wait."""
+    if type(x) is type(weights) is type(group_sizes) is np.ndarray:  # No view is needed.
+        _check_shapes(x, weights, group_sizes)
+        return _checked(group_sizes.copy(), len(x))
     libraries, views = preparation.views_of((x, weights, group_sizes))
     rows, matrices, sizes = views
     if rows is None or matrices is None or sizes is None:
         raise TypeError("grouped_matmul's x, weights and group_sizes must be plain numeric arrays")
-    if (len(rows.shape), len(matrices.shape), sizes.shape) != (2, 3, matrices.shape[:1]):
-        raise ValueError(
-            "grouped_matmul takes x of (T, K), weights of (E, K, N) and E group sizes, not shapes "
-            f"{rows.shape}, {matrices.shape} and {sizes.shape}"
-        )
+    _check_shapes(rows, matrices, sizes)
     if sizes.device != HOST:
         if sizes.device != rows.device:
             raise ValueError(
@@ -78,22 +76,28 @@ def checked_sizes(x: Any, weights: Any, group_sizes: Any) -> Any:
         if sizes.dtype not in _SIZE_TYPES or sizes.negated:
             raise TypeError(f"group_sizes on a GPU must be int32 or int64, not {sizes.dtype}")
         return group_sizes
-    numbers = _read(sizes)
-    if min(numbers, default=0) < 0:
-        raise ValueError(f"group sizes cannot be negative, and one is {min(numbers)}")
-    if sum(numbers) != rows.shape[0]:
-        raise ValueError(f"group sizes add up to {sum(numbers)}, but x has {rows.shape[0]} rows")
-    if rows.device == HOST:
-        return np.array(numbers, np.int64)
+    given = sizes.as_numpy() if sizes.shape[0] else np.empty(0)
+    given = given.byteswap() if sizes.swapped else given
+    array = _checked(-given if sizes.negated else given.copy(), rows.shape[0])
     assert libraries[0] is not None
-    return arrays.adopt(libraries[0].upload(np.array(numbers, np.int64), x))
+    return array if rows.device == HOST else arrays.adopt(libraries[0].upload(array, x))
 
 
-def _read(sizes: View) -> list[int]:
-    if not sizes.shape[0]:
-        return []
-    if not sizes.dtype.is_integer:
+def _check_shapes(x: Any, weights: Any, sizes: Any) -> None:
+    if (len(x.shape), len(weights.shape), sizes.shape) != (2, 3, weights.shape[:1]):
+        raise ValueError(
+            "grouped_matmul takes x of (T, K), weights of (E, K, N) and E group sizes, not shapes "
+            f"{x.shape}, {weights.shape} and {sizes.shape}"
+        )
+
+
+def _checked(sizes: np.ndarray[Any, Any], rows: int) -> np.ndarray[Any, Any]:
+    """They are a copy, which no other thread can change afterwards."""
+    if sizes.dtype.kind not in "iu" and sizes.size:
         raise TypeError(f"group_sizes must be integers, not {sizes.dtype}")
-    array = sizes.as_numpy()
-    numbers = (array.byteswap() if sizes.swapped else array).tolist()
-    return [-size for size in numbers] if sizes.negated else numbers
+    numbers = sizes[sizes.nonzero()].tolist()
+    if numbers and min(numbers) < 0:
+        raise ValueError(f"group sizes cannot be negative, and one is {min(numbers)}")
+    if sum(numbers) != rows:
+        raise ValueError(f"group sizes add up to {sum(numbers)}, but x has {rows} rows")
+    return sizes.astype(np.int64, copy=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ class Schedule(NamedTuple):
     precision: Precision
     """The types that are really used. None for a bare `Sum`."""
     family: str = ""
+    refit: Callable[[Any], list[Any]] | None = None
+    """If the launches also serve a slightly smaller problem, it gives what each then computes."""
 
     @staticmethod
     def of(
@@ -64,7 +66,7 @@ class Schedule(NamedTuple):
         return self._replace(label=self.label + suffix, details={**self.details, **details})
 
     def _joined(self, other: Schedule, stages: Stages) -> Schedule:
-        return self._replace(stages=stages, seconds=self.seconds + other.seconds)
+        return self._replace(stages=stages, seconds=self.seconds + other.seconds, refit=None)
 
 
 class Workspace:

@@ -64,3 +64,32 @@ def test_the_least_of_a_range_meets_quantised_weights(kernel, rng):
     result = gs.matmul(x, q.T, padded[:17, :129], kernel=kernel)
     np.testing.assert_allclose(result, x @ q.dequantize().T, atol=1e-3)
     assert np.isnan(padded).sum() == padded.size - result.size
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "layouts"),
+    [
+        ("f4", 1, 1, "rr"),
+        ("f4", 1, 70, "rr"),
+        ("f4", 5, 3, "rc"),
+        ("f4", 65, 65, "cr"),
+        ("i1", 65, 65, "rc"),
+    ],
+)
+def test_a_split_serves_every_depth_of_its_range(dtype, m, n, layouts, rng):
+    """The rest after the equal parts has any length, from 1 to that of a part."""
+    depths = sizes_like(2**23 // (m * n + 10))
+    cuts = {}
+    a, b = (
+        rng.integers(-1, 2, s, np.int8).astype(dtype) for s in ((m, depths[-1]), (depths[-1], n))
+    )
+    a, b = (
+        np.asarray(x, order={"r": "C", "c": "F"}[y]) for x, y in zip((a, b), layouts, strict=True)
+    )
+    for k in (*depths[:3], *depths[-2:], *rng.choice(depths, 15)):
+        x, y = a[:, :k], b[:k]
+        plan = gs.plan(x, y, kernel="split_k")
+        cuts[k] = plan._prepared.executable.planned
+        expected = (x.astype("f8") @ y.astype("f8")).astype(int).astype(dtype)
+        np.testing.assert_array_equal(plan(x, y), expected)
+    assert len(set(cuts.values())) <= (3 if dtype == "i1" else 1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.division import share, task_count
+from gemmsmith.cpu.kernels.division import share_of, task_count
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import Task
@@ -27,13 +27,12 @@ class Config(NamedTuple):
 
 class Sizes(NamedTuple):
     tasks: Index
-    spans: Index
     part_stride: Index
 
 
 def add_parts(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
     lanes, spans_per_row = config.lanes, ceil_div(batch.n, SPAN)
-    with loop(*share(task.index, sizes.tasks, sizes.spans)) as span:
+    with loop(*share_of(task.index, sizes.tasks, batch.count * batch.m * spans_per_row)) as span:
         row, left = span // spans_per_row, span % spans_per_row * SPAN
         result, i = batch.item(row // batch.m), row % batch.m
         first, out = result.a.at(i, left), result.out.at(i, left)
@@ -57,6 +56,6 @@ def schedule(problem: Sum, target: Target) -> Schedule:
 
     def divide(threads: int) -> Tasks:
         tasks = task_count(spans, seconds, threads)
-        return Tasks(Sizes(tasks, spans, problem.part_stride), tasks)
+        return Tasks(Sizes(tasks, problem.part_stride), tasks)
 
     return Launch(problem, add_parts, Config(lanes, problem.k > 1), seconds, divide).scheduled()

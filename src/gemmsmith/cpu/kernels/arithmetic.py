@@ -88,10 +88,12 @@ class Arithmetic:
         is_parted = self.total.is_complex and not self.is_interleaved
         return vector[self._lane_order()] if is_parted else vector
 
-    def store(self, matrix: Matrix, row: Index, column: Index, vector: Value) -> None:
+    def store(
+        self, matrix: Matrix, row: Index, column: Index, vector: Value, count: Index | None = None
+    ) -> None:
         if self.total.is_complex:
             vector = vector[[self._lane_order().index(lane) for lane in range(self.lanes)]]
-        matrix.store(row, column, vector)
+        matrix.store(row, column, vector, count)
 
     def _lane_order(self) -> list[int]:
         """Parting real from imaginary takes one shuffle if no number leaves its 16 bytes."""

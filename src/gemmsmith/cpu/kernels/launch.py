@@ -43,7 +43,7 @@ class Launch(NamedTuple):
     """The number of threads may change how the work is divided, but never a bit of the result."""
 
     def scheduled(self) -> Schedule:
-        return Schedule.of(self, self.seconds, self.kernel.__name__)
+        return Schedule.of(self, self.seconds, self.kernel.__name__)._replace(refit=lambda x: [x])
 
     def tasks(self, limit: int) -> Tasks:
         """For as many threads as it is worth, within a limit."""

@@ -16,7 +16,7 @@ from gemmsmith.dtypes import DType
 from gemmsmith.epilogue import Epilogue
 from gemmsmith.problem import Problem, Result
 from gemmsmith.tiles import Form, Matrix, Output
-from gemmsmith.tracer import Complex, Index, Pointer, Value
+from gemmsmith.tracer import Complex, Index, Pointer, Value, Variable, constant, loop_while
 
 NUMBERS, FIRST_SCALAR = 2, 3
 """The words of the frame that point to the product's numbers, and that start its scalars."""
@@ -33,16 +33,18 @@ class Signature:
     batch_rank: int
     epilogue: Epilogue
     is_hermitian: bool = False
+    has_groups: bool = False
+    """Whether the last form is that of the groups' sizes."""
 
     @classmethod
     def of(cls, problem: Result) -> Signature:
-        conversions: tuple[tuple[DType, ...], ...] = ((),)
-        if isinstance(problem, Problem):
-            sides = problem.precision.lhs, problem.precision.rhs
-            conversions = tuple((side.stage, side.register) for side in sides)
-        forms = tuple(map(Form.anywhere, problem.layouts))
-        is_hermitian = isinstance(problem, Problem) and problem.is_hermitian
-        return cls(forms, conversions, max(1, len(problem.batch)), problem.epilogue, is_hermitian)
+        forms, rank = tuple(map(Form.anywhere, problem.layouts)), max(1, len(problem.batch))
+        if not isinstance(problem, Problem):
+            return cls(forms, ((),), rank, problem.epilogue)
+        sides = problem.precision.lhs, problem.precision.rhs
+        conversions = tuple((side.stage, side.register) for side in sides)
+        flags = problem.is_hermitian, problem.groups is not None
+        return cls(forms, conversions, rank, problem.epilogue, *flags)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,8 @@ class Product:
     batch: tuple[Value, ...]
     batch_strides: tuple[tuple[Index, ...], ...]
     """For each batch axis, those of the operands, out and the epilogue's inputs."""
+    groups: Matrix | None = None
+    """The sizes of a grouped product, which lie along its batch axis."""
 
     @property
     def a(self) -> Matrix:
@@ -91,6 +95,16 @@ class Product:
             index = index // self.batch[axis]
         return product.moved(0, index)
 
+    def grouped_row(self, row: Value) -> Product:
+        """One row of a grouped product, with its own group's `b`."""
+        sizes, stride = self.groups, self.batch_strides[0][-1]
+        assert sizes is not None
+        group, end = Variable(0), Variable(sizes[0, 0])
+        with loop_while(lambda: (end.value <= row) & (group.value < self.batch[0] - 1)):
+            group.value += 1
+            end.value += sizes.shifted(group.value * stride)[0, 0]
+        return self.moved(0, group.value).part(row, 0, constant(1, row.dtype), self.n)
+
     def moved(self, axis: int, steps: Index) -> Product:
         """The product that many steps along a batch axis."""
         strides = iter(self.batch_strides[axis])
@@ -112,6 +126,15 @@ def numbers_of(problem: Result, places: Sequence[tuple[int, int]]) -> list[int]:
     return table if problem.batch else [*table, 1, *[0] * len(layouts)]
 
 
+def count_of_numbers(problem: Result) -> int:
+    return len(numbers_of(problem, [(0, 0)] * len(problem.layouts)))
+
+
+def offset_number(layout: int) -> int:
+    """Which of the numbers is the bytes of this layout's place."""
+    return 4 + 4 * layout
+
+
 def read_product(signature: Signature, frame: Pointer) -> Product:
     table = words(Pointer.at(frame[NUMBERS], dtypes.int64))
     m, n, k = next(table), next(table), next(table)
@@ -124,9 +147,10 @@ def read_product(signature: Signature, frame: Pointer) -> Product:
     operands = [reduce(Matrix.to, types, matrices.pop(0)) for types in signature.conversions]
     numbers = words(frame + FIRST_SCALAR)
     scalars = tuple(_read_scalar(dtype, numbers) for dtype in signature.epilogue.scalar_dtypes)
+    groups = matrices.pop() if signature.has_groups else None
     diagonal = 0 if signature.is_hermitian else None
     out = Output(matrices[0], tuple(matrices[1:]), scalars, signature.epilogue, diagonal=diagonal)
-    return Product(tuple(operands), out, m, n, k, tuple(batch), tuple(strides))
+    return Product(tuple(operands), out, m, n, k, tuple(batch), tuple(strides), groups)
 
 
 def words(pointer: Pointer) -> Iterator[Value]:

@@ -1,8 +1,8 @@
 """Any number of launches as one job of the pool, so that threads never return to Python between.
 
 The job's kernel is a dispatcher. Its table has a *link* for each launch, in the order of stages:
-the launch's first task, the first task of its stage, and the words that make its own frame. Two are
-its table and its numbers, and the others are added to the call's.
+the launch's first task, the first task of its stage, and the words that make its own frame. The
+first is its table, and the others are added to the call's.
 """
 
 from __future__ import annotations
@@ -11,17 +11,18 @@ import ctypes
 from array import array
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from gemmsmith import forks
 from gemmsmith.cpu.codegen import jit
-from gemmsmith.cpu.kernels.product import FIRST_SCALAR, NUMBERS
+from gemmsmith.cpu.kernels.product import FIRST_SCALAR
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
 from gemmsmith.cpu.runtime.jobs import Job, run_task
 from gemmsmith.cpu.runtime.pool import shared_pool
 from gemmsmith.cpu.runtime.program import Frame, Program, apart, head
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64, uint8
+from gemmsmith.schedule import WORKSPACE
 from gemmsmith.tracer import (
     Pointer,
     constant,
@@ -36,33 +37,21 @@ _FIRST_TASK, _STAGE_START, _FRAME = range(3)
 _WORD = 8
 
 
-class Member(NamedTuple):
-    program: Program
-    numbers: Sequence[array[int]]
-    """Those of each of its parts."""
-    moves: Sequence[int]
-    """The bytes by which it moves each of the call's arrays."""
-
-
 class Chain:
-    def __init__(self, members: Sequence[Member], frame: Frame, threads: int) -> None:
-        self._members, scalars = members, [0] * (frame.first_array - FIRST_SCALAR)
+    """A call's numbers are those of each launch of each program in turn."""
+
+    def __init__(self, programs: Sequence[Program], frame: Frame, threads: int) -> None:
+        self._programs, unchanged = programs, [0] * (frame.word_of(WORKSPACE) - FIRST_SCALAR)
         self._counters: list[tuple[int, int]] = []
         stages: dict[int, list[tuple[int, list[int]]]] = {}
-        start = scratch = 0
-        for program, numbers, moves in members:
-            for (stage, _, job, table, offset), own in zip(program.parts, numbers, strict=True):
+        start = scratch = numbers = 0
+        for program in programs:
+            for stage, _, job, table, offset, count in program.parts:
                 shared = start + offset + job.counters * CACHE_LINE
                 if job.counters:
                     self._counters.append((start + offset, job.counters * CACHE_LINE))
-                words = [
-                    table.buffer_info()[0],
-                    shared,
-                    own.buffer_info()[0],
-                    *scalars,
-                    *moves,
-                    start,
-                ]
+                words = [table.buffer_info()[0], shared, numbers, *unchanged, start]
+                numbers += _WORD * count
                 stages.setdefault(stage, []).append((job.tasks, words))
                 scratch = max(scratch, job.scratch_stride)
             start += program.shared_bytes
@@ -114,7 +103,7 @@ def _dispatch() -> None:
         own = link(notes[0] - 1)
         with loop(words) as i:
             frame[i] = call[i] + own[_FRAME + i]
-        frame[0], frame[NUMBERS] = own[_FRAME], own[_FRAME + NUMBERS]
+        frame[0] = own[_FRAME]
         scratch.store(constant(0, uint8, CACHE_LINE))
         # No task of this stage can finish before the count is reached, so all counted are earlier.
         finished.wait(0, own[_STAGE_START])

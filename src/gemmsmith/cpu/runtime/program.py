@@ -66,6 +66,8 @@ class Part(NamedTuple):
     table: array[int]
     start: int
     """Where its counters and shared bytes lie among the program's."""
+    numbers: int
+    """How many it reads."""
 
 
 class Program:
@@ -83,7 +85,8 @@ class Program:
                 threads = min(threads_for(launch.seconds, limit), tasks.total)
                 job: Any = job_of(tasks, threads, code.address)
                 table = table_of(tasks, job)
-                self.parts.append(Part(stage, code, job, table, self.shared_bytes))
+                numbers = product.count_of_numbers(launch.problem)
+                self.parts.append(Part(stage, code, job, table, self.shared_bytes, numbers))
                 self.shared_bytes += job.shared_bytes
 
         self._job, self.table = job, table.buffer_info()[0]

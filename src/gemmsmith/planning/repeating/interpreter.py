@@ -167,7 +167,9 @@ def _follow(first: Value, registers: Pointer) -> Value:
     return finish.value
 
 
-def _computed(op: Value, x: Value, y: Value, node: Variable, finish: Variable, summaries: Cursor) -> Value:
+def _computed(
+    op: Value, x: Value, y: Value, node: Variable, finish: Variable, summaries: Cursor
+) -> Value:
     value = Variable(x * y)
     for other, computed in (
         (Op.ADD, x + y),
@@ -178,8 +180,13 @@ def _computed(op: Value, x: Value, y: Value, node: Variable, finish: Variable, s
         value.value = select(op == other, computed, value.value)
     with when((op == Op.MULTIPLY) & (abs(x.to(float64) * y.to(float64)) >= LARGEST)):
         node.value = 0
+    with when(op == Op.DIVIDE):
+        value.value = x // y
     with when(op == Op.SUMMARY):
-        value.value, summary = summaries.pointer.address.to(int64), _call("PyObject_CallOneArg", y, x)
+        value.value, summary = (
+            summaries.pointer.address.to(int64),
+            _call("PyObject_CallOneArg", y, x),
+        )
         with when(summary == 0):
             node.value = 0
         with otherwise():

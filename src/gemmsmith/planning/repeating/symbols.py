@@ -21,6 +21,8 @@ class Op(IntEnum):
     ADD = auto()
     SUBTRACT = auto()
     MULTIPLY = auto()
+    DIVIDE = auto()
+    """Of a number that is not negative, by one that is positive."""
     AND = auto()
     MAXIMUM = auto()
     SUMMARY = auto()
@@ -149,6 +151,11 @@ class Symbol:
         return self.derived(Op.MULTIPLY, other, product)
 
     __radd__, __rmul__ = __add__, __mul__
+
+    def __floordiv__(self, other: Symbol | int) -> Symbol:
+        if self < 0 or other <= 0:
+            raise TooLarge
+        return self.derived(Op.DIVIDE, other, self.value // value_of(other))
 
     def __neg__(self) -> Symbol:
         return self * -1

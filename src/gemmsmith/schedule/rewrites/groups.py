@@ -12,6 +12,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from gemmsmith.problem import B, Layout, Problem
 from gemmsmith.schedule.protocols import Backend, Choice, Executable
 
@@ -25,6 +27,7 @@ class GroupByGroup(Executable):
     def __init__(self, problem: Problem, backend: Backend, kernel: str | None) -> None:
         self._steps = [x.row_stride for x in problem.layouts[:-1]]
         self._steps[B], (self._b_stride,) = 0, problem.b.batch_strides
+        self._sizes = ctypes.c_int64 * problem.batch_count
 
         @lru_cache(maxsize=256)
         def for_rows(m: int) -> Executable:
@@ -45,15 +48,15 @@ class GroupByGroup(Executable):
         return self._typical.source()
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int = 0) -> None:
-        sizes = (ctypes.c_int64 * self.problem.batch_count).from_address(addresses[-1])
+        sizes = np.frombuffer(self._sizes.from_address(addresses[-1]), np.int64)
+        (groups,) = sizes.nonzero()
         # A family that refuses one group does so here, before another is written.
         calls, row = [], 0
-        for group, size in enumerate(sizes):
-            if size:
-                moves = [row * step for step in self._steps]
-                moves[B] = group * self._b_stride
-                calls.append((self._for_rows(size), moves))
-                row += size
+        for group, size in zip(groups.tolist(), sizes[groups].tolist(), strict=True):
+            moves = [row * step for step in self._steps]
+            moves[B] = group * self._b_stride
+            calls.append((self._for_rows(size), moves))
+            row += size
         self.backend.run_all(calls, addresses[:-1], scalars)
 
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 from gemmsmith.epilogue import Epilogue
 from gemmsmith.precision import Levels, Precision
@@ -25,6 +26,8 @@ class Cut(NamedTuple):
     parts: int
     depth: int
     """A multiple of `MAX_ALIGNMENT`, which keeps the alignment of every type."""
+    like: Callable[[int], Cut] | None = None
+    """Gives the cut of this K or a lesser one, with no more parts and none deeper, and a rest."""
 
 
 @dataclass(frozen=True)
@@ -55,36 +58,54 @@ def check_splits(problem: Problem) -> None:
 
 
 def _split(problem: Problem, cut: Cut, solver: Solver) -> Schedule:
-    dtype, batch, (parts, depth) = problem.precision.acc.register, problem.batch, cut
+    dtype, batch, (parts, depth, like) = problem.precision.acc.register, problem.batch, cut
+    if like:  # The rest may then be as deep as any part. Narrow types care for K's last two bits.
+        problem = replace(problem, k=(parts + 1) * depth - -problem.k % 4)
     rest = problem.k - parts * depth
     pitch = round_up(problem.n * dtype.itemsize, MAX_ALIGNMENT)
     part_bytes, *strides = (problem.m * pitch * math.prod(batch[i:]) for i in range(len(batch) + 1))
     place = Place(Temporary("sums", (parts + bool(rest)) * part_bytes))
-    sums = Layout(place, dtype, tuple(strides), pitch, dtype.itemsize)
+    sums = Layout(place, dtype, (part_bytes, *strides), pitch, dtype.itemsize)
 
+    *products, adding = _steps(problem, cut, sums)
+    schedules = [*map(solver.best, products), solver.backend.add(adding)]
+    schedule = reduce(Schedule.beside, schedules[:-1]).then(schedules[-1])
+    refits: list[Any] = [x.refit for x in schedules]
+    described = f"{parts} parts of {depth}, and {rest} left over"
+    if like and all(refits):
+
+        def refit(smaller: Problem) -> list[Any]:
+            steps = zip(refits, _steps(smaller, like(smaller.k), sums), strict=True)
+            return [launched for own, step in steps for launched in own(step)]
+
+        schedule, described = schedule._replace(refit=refit), f"up to {parts + 1} parts"
+    schedule = schedule.noting(f" split {parts}", {"split K": described})
+    return schedule._replace(precision=replace(schedule.precision, acc=problem.precision.acc))
+
+
+def _steps(problem: Problem, cut: Cut, sums: Layout) -> list[Any]:
+    """The parts as a batch, any rest, and their sum. The first axis of `sums` counts parts."""
+    parts, depth, rest = cut.parts, cut.depth, problem.k - cut.parts * cut.depth
     summing = replace(
         problem,
         inputs=(),
-        epilogue=Epilogue(dtype),
+        epilogue=Epilogue(sums.dtype),
         precision=_unfinished(problem.precision),
         permitted=problem.permitted and _unfinished(problem.permitted),
     )
-    layouts = (problem.a, problem.b, sums)
-    steps = (depth * problem.a.column_stride, depth * problem.b.row_stride, part_bytes)
+    first = replace(sums, batch_strides=sums.batch_strides[1:])
+    layouts = (problem.a, problem.b, first)
+    steps = (depth * problem.a.column_stride, depth * problem.b.row_stride, sums.batch_strides[0])
     a, b, out = (
         replace(x, batch_strides=(step, *x.batch_strides))
         for x, step in zip(layouts, steps, strict=True)
     )
-    schedule = solver.best(replace(summing, batch=(parts, *batch), k=depth, a=a, b=b, out=out))
+    found: list[Any] = [replace(summing, batch=(parts, *problem.batch), k=depth, a=a, b=b, out=out)]
     if rest:
         a, b, out = (x.shifted(parts * step) for x, step in zip(layouts, steps, strict=True))
-        schedule = schedule.beside(solver.best(replace(summing, k=rest, a=a, b=b, out=out)))
-
-    shape = (batch, problem.m, problem.n, parts + bool(rest))
-    adding = Sum(*shape, sums, problem.out, problem.inputs, problem.epilogue, part_bytes)
-    details = {"split K": f"{parts} parts of {depth}, and {rest} left over"}
-    schedule = schedule.then(solver.backend.add(adding)).noting(f" split {parts}", details)
-    return schedule._replace(precision=replace(schedule.precision, acc=problem.precision.acc))
+        found.append(replace(summing, k=rest, a=a, b=b, out=out))
+    shape = (problem.batch, problem.m, problem.n, parts + bool(rest))
+    return [*found, Sum(*shape, first, problem.out, problem.inputs, problem.epilogue, steps[-1])]
 
 
 def _unfinished(precision: Precision) -> Precision:

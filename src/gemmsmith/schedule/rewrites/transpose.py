@@ -20,11 +20,14 @@ class Transpose:
         found = solver.every(problem) if False in ways else []
         if True in ways:
             suffix = " transposed" if found else ""
-            found += [
-                x._replace(label=x.label + suffix, precision=x.precision.swapped())
-                for x in solver.every(problem.transposed())
-            ]
+            found += [_turned_back(x, suffix) for x in solver.every(problem.transposed())]
         return found
+
+
+def _turned_back(schedule: Schedule, suffix: str) -> Schedule:
+    if refit := schedule.refit:
+        schedule = schedule._replace(refit=lambda problem: refit(problem.transposed()))
+    return schedule._replace(label=schedule.label + suffix, precision=schedule.precision.swapped())
 
 
 def may_transpose(problem: Problem) -> bool:

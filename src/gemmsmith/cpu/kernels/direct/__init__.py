@@ -9,5 +9,10 @@ from gemmsmith.schedule import Family
 from gemmsmith.schedule.rewrites import Transpose
 
 FAMILY = Family(
-    "direct", planning.schedules, (Transpose(planning.better_way),), claims=planning.is_brief
+    "direct",
+    planning.schedules,
+    (Transpose(planning.better_way),),
+    claims=planning.is_brief,
+    serves_groups=True,
+    objection=planning.objection,
 )

@@ -1,6 +1,6 @@
 """Register tiles that read both operands where they lie.
 
-A tile that overhangs the last row or column repeats it, and those sums are never written out.
+A tile that overhangs the last row or column repeats it, so it needs no other kernel for edges.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
@@ -40,6 +41,8 @@ class Config:
     height: int
     width: int
     """The rows and columns of a tile."""
+    stores_sums: bool = False
+    """Whether sums go straight to `out`, since they are the result as they are."""
 
 
 class Sizes(NamedTuple):
@@ -62,9 +65,10 @@ def by_rows(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
                     arithmetic.accumulate(totals[i, v], elements[i], b_row[v])
             with when(start > 0):
                 for (i, v), total in totals.items():
-                    total.value = arithmetic.add(arithmetic.load(sums, i, j + v), total.value)
+                    earlier = arithmetic.load(sums[i], 0, j + v, count)
+                    total.value = arithmetic.add(earlier, total.value)
             for (i, v), total in totals.items():
-                arithmetic.store(sums, i, j + v, total.value)
+                arithmetic.store(sums[i], 0, j + v, total.value, count)
 
         whole = columns - columns % config.width
         with loop(0, maximum(batch.k, 1), SUM_BLOCK) as start:
@@ -96,15 +100,18 @@ def by_dots(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
                 step(k, None)
             with when(whole < batch.k):
                 step(whole, batch.k - whole)
-            for i, row_totals in enumerate(totals):
-                sums.store(i, j, fold_each([total.value for total in row_totals], arithmetic.add))
+            for row_sums, row_totals in zip(sums, totals, strict=True):
+                row_sums.store(
+                    0, j, fold_each([total.value for total in row_totals], arithmetic.add)
+                )
 
 
 class _Block(NamedTuple):
     rows: list[Matrix]
     """Those of `a`, one for each of a tile's."""
     b: Matrix
-    sums: Matrix
+    sums: list[Matrix]
+    """Where those of each row go."""
     columns: Value
 
 
@@ -113,27 +120,33 @@ def _blocks(config: Config, sizes: Sizes, batch: Product, task: Task) -> Iterato
     """Repeat the body for a tile's height by up to `SPAN` columns, and write what it sums."""
     arithmetic, height = config.arithmetic, config.height
     sums = Matrix.dense(stack(arithmetic.total, height * SPAN), SPAN)
-    down, across = ceil_div(batch.m, height), ceil_div(batch.n, SPAN)
+    count, m = (batch.m, 1) if batch.groups else (batch.count, batch.m)
+    down, across = ceil_div(m, height), ceil_div(batch.n, SPAN)
 
     # Division is slow, so only a task's first unit is found by it, and only if there are others.
     item, top, left = Variable(0), Variable(0), Variable(0)
-    units = Variable(batch.count * down * across)
+    units = Variable(count * down * across)
     with when(sizes.tasks > 1):
         first, stop = share_of(task.index, sizes.tasks, units.value)
         item.value, units.value = first // (down * across), stop - first
         left.value, top.value = first // down % across * SPAN, first % down * height
 
     with loop(units.value):
-        product, i, j = batch.item(item.value), top.value, left.value
+        product = batch.grouped_row(item.value) if batch.groups else batch.item(item.value)
+        i, j = top.value, left.value
         a, b = (x.to(arithmetic.operand) for x in product.operands)
-        rows = [a.at(minimum(i + row, batch.m - 1), 0) for row in range(height)]
+        rows = [minimum(i + row, m - 1) for row in range(height)]
+        block = partial(_Block, [a.at(row, 0) for row in rows], b.at(0, j))
         columns = minimum(batch.n - j, SPAN)
-        yield _Block(rows, b.at(0, j), sums, columns)
-        lanes = 1 if config.width == 1 else arithmetic.lanes
-        finished, out = sums.to(batch.accumulator), product.out.at(i, j)
-        out.write_block(finished, minimum(batch.m - i, height), columns, lanes)
+        if config.stores_sums:
+            yield block([product.out.matrix.at(row, j) for row in rows], columns)
+        else:
+            yield block([sums.at(row, 0) for row in range(height)], columns)
+            lanes = 1 if config.width == 1 else arithmetic.lanes
+            finished, out = sums.to(batch.accumulator), product.out.at(i, j)
+            out.write_block(finished, minimum(m - i, height), columns, lanes)
 
-        is_last_row, is_last_span = i + height >= batch.m, j + SPAN >= batch.n
+        is_last_row, is_last_span = i + height >= m, j + SPAN >= batch.n
         top.value = select(is_last_row, 0, i + height)
         left.value = select(is_last_row, select(is_last_span, 0, j + SPAN), j)
         item.value += (is_last_row & is_last_span).to(item.dtype)

@@ -5,6 +5,7 @@ The fast path asks these questions of symbols, so sizes are only compared, added
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from gemmsmith.cpu.kernels import costs
@@ -19,23 +20,54 @@ from gemmsmith.schedule.rewrites.transpose import may_transpose
 from gemmsmith.tiles import Form
 from gemmsmith.tracer import ceil_div
 
-BRIEF_CYCLES = 40_000
-"""A product this short gains little from threads or copies, and would take longer to plan."""
+BRIEF_CYCLES = (20_000, 40_000, 80_000, 160_000)
+"""The bounds of the classes of brief products, which gain too little from copies or special tiles to
+repay their planning and compiling. The first class runs on one thread."""
+MOST_GROUPED_ROWS = 32
+"""Each is multiplied alone, so a group of several reads its matrix again, from L2."""
 LONGEST_DOT = 1 << 18
 """A lane adds its products in one chain."""
-_TENTHS = 10
+_TENTHS, _BYTES_PER_CYCLE = 10, 20
 
 
 def is_brief(problem: Problem, target: Target) -> bool:
+    if problem.groups:
+        b_bytes = problem.k * problem.n * problem.b.dtype.itemsize
+        has_few_rows = problem.m <= min(problem.batch_count, MOST_GROUPED_ROWS)
+        return has_few_rows and b_bytes <= target.caches.l2 and not problem.encoding
+    return _class_of(problem, target) is not None
+
+
+def objection(problem: Problem, target: Target) -> str | None:
+    return None if is_brief(problem, target) else "the product is long enough to repay a closer fit"
+
+
+def standing_for(problem: Problem, target: Target) -> Problem | None:
+    """The problem that stands for every brief one with its types, forms and class."""
+    if (index := _class_of(problem, target)) is None:
+        return None
+    one = _smallest_like(problem)
+    way = _turned(one, target)
+    typical = 0.75 * BRIEF_CYCLES[index] if index else 0
+    count = math.ceil(typical / _cycles(way, _configure(way, target)))
+    return replace(one, batch=(max(count, 1), *one.batch[1:]))
+
+
+def _class_of(problem: Problem, target: Target) -> int | None:
     if problem.encoding or problem.groups:
-        return False
-    way = problem.transposed() if better_way(problem, target)[0] else problem
+        return None
+    way = _turned(problem, target)
     config = _configure(way, target)
-    return _work(way, config) < BRIEF_CYCLES * _TENTHS * config.arithmetic.operand_lanes
+    work, scale = _work(way, config), _TENTHS * config.arithmetic.operand_lanes
+    return next((i for i, cycles in enumerate(BRIEF_CYCLES) if work < cycles * scale), None)
 
 
-def like_all_brief(problem: Problem) -> Problem:
-    """The problem that stands for every brief one with its types and forms."""
+def _turned(problem: Problem, target: Target) -> Problem:
+    return problem.transposed() if better_way(problem, target)[0] else problem
+
+
+def _smallest_like(problem: Problem) -> Problem:
+    rank = max(len(problem.batch), 1)
 
     def side(size: int) -> int:
         return 1 if size == 1 else 2
@@ -43,10 +75,10 @@ def like_all_brief(problem: Problem) -> Problem:
     def plain(layout: Layout) -> Layout:
         form, other = Form.anywhere(layout), 3 * layout.dtype.itemsize
         row, column = (other if x is None else x for x in (form.row_stride, form.column_stride))
-        batch = (other,) * len(layout.batch_strides)
+        batch = (other,) * rank
         return replace(layout, batch_strides=batch, row_stride=row, column_stride=column)
 
-    sized = replace(problem, batch=(2,) * len(problem.batch), m=side(problem.m), n=side(problem.n))
+    sized = replace(problem, batch=(1,) * rank, m=side(problem.m), n=side(problem.n))
     return replace(sized, k=2).with_layouts([plain(layout) for layout in problem.layouts])
 
 
@@ -62,20 +94,21 @@ def better_way(problem: Problem, target: Target) -> tuple[bool]:
     return (out.row_stride == out.dtype.itemsize,)
 
 
-def schedules(problem: Problem, target: Target) -> list[Schedule]:
+def schedules(whole: Problem, target: Target) -> list[Schedule]:
+    problem = replace(whole, batch=(whole.m,), m=1) if whole.groups else whole
     config, kernel = _configure(problem, target), by_dots if _takes_dots(problem) else by_rows
     if kernel is by_dots and problem.k > LONGEST_DOT:
         raise Unsupported(f"K is more than {LONGEST_DOT}")
-    cycles = _work(problem, config) / _TENTHS / config.arithmetic.operand_lanes
-    cycles += _rereading_cycles(problem, config, target)
-    seconds = costs.seconds(problem, target, cycles)
+    if kernel is by_rows and problem.out.dtype is config.arithmetic.total:
+        config = replace(config, stores_sums=problem.out_can_hold_sums)
+    seconds = _cycles(problem, config) * costs.CYCLE
     units = problem.batch_count * ceil_div(problem.m, config.height) * ceil_div(problem.n, SPAN)
 
     def divide(threads: int) -> Tasks:
         tasks = task_count(units, seconds, threads)
         return Tasks(Sizes(tasks), tasks, details={"tile": f"{config.height} x {config.width}"})
 
-    return [Launch(problem, kernel, config, seconds, divide).scheduled()]
+    return [Launch(whole, kernel, config, seconds, divide).scheduled()]
 
 
 def _takes_dots(problem: Problem) -> bool:
@@ -94,9 +127,14 @@ def _configure(problem: Problem, target: Target) -> Config:
         return Config(arithmetic, min(4, (registers - 2) // (width + 1)), width)
     arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
     if is_one_row:
-        return Config(arithmetic, 1, min(4 // arithmetic.registers * arithmetic.lanes, SPAN))
+        width = min(4 // arithmetic.registers * arithmetic.lanes, SPAN)
+        return Config(arithmetic, 1, width)
     height = {32: 8, 16: 4}.get(target.registers // arithmetic.registers, 2)
     return Config(arithmetic, height, 2 * arithmetic.lanes)
+
+
+def _cycles(problem: Problem, config: Config) -> float:
+    return _work(problem, config) / _TENTHS / config.arithmetic.operand_lanes
 
 
 def _work(problem: Problem, config: Config) -> int:
@@ -117,13 +155,8 @@ def _work(problem: Problem, config: Config) -> int:
         per_row = (problem.n + across // 2) * (problem.k * step + (3 * lanes * _TENTHS + writing))
     else:
         per_row = (problem.n + lanes // 2) * (problem.k * step + writing)
-    return problem.batch_count * (rows * per_row + 30 * _TENTHS * lanes)
-
-
-def _rereading_cycles(problem: Problem, config: Config, target: Target) -> float:
-    """Each tile reads its columns of `b` anew, which only L1 serves at full speed."""
-    span_bytes = problem.k * min(problem.n, SPAN) * problem.b.dtype.itemsize
-    if span_bytes <= target.caches.l1:
-        return 0
-    spans = problem.batch_count * ceil_div(problem.n, SPAN) * ceil_div(problem.m, config.height)
-    return spans * span_bytes / (2 * costs.MEMORY_BYTES_PER_CYCLE)
+    # Arrays of any size come from beyond L1, which matters where each number is used only once.
+    m, n, k = problem.m, problem.n, problem.k
+    nbytes = k * (m * a.dtype.itemsize + n * b.dtype.itemsize) + m * n * problem.out.dtype.itemsize
+    moving = nbytes * ceil_div(_TENTHS * lanes, _BYTES_PER_CYCLE)
+    return problem.batch_count * (rows * per_row + moving + 30 * _TENTHS * lanes)

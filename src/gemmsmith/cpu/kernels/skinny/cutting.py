@@ -58,8 +58,13 @@ def _cut(problem: Problem, useful: float) -> Cut:
     possible = problem.k // shortest
     parts = max(2, min(most, possible if possible <= 16 else possible // 2))
     # A power of two of them divides evenly among the usual numbers of threads.
-    depth = round_up(ceil_div(problem.k, 1 << parts.bit_length() - 1), 32)
-    return Cut(problem.k // depth, depth)
+    parts = 1 << parts.bit_length() - 1
+
+    def like(k: int) -> Cut:
+        depth = round_up(ceil_div(k, parts), 32)
+        return Cut((k - 1) // depth, depth)
+
+    return Cut(parts - 1, like(problem.k).depth, like)
 
 
 def _result_bytes(problem: Problem) -> int:

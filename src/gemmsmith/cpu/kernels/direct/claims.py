@@ -1,0 +1,81 @@
+"""Which products are *brief*: too short to repay the planning and compiling of a closer fit.
+
+The fast path asks these questions of symbols, so sizes are only compared, added and multiplied.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from gemmsmith.cpu.kernels.direct import planning
+from gemmsmith.cpu.kernels.direct.planning import FEW_ROWS
+from gemmsmith.cpu.target import Target
+from gemmsmith.problem import Layout, Problem
+from gemmsmith.tiles import Form
+
+TINY_VOLUME = 80_000
+"""Any product this small, with its sides padded by an edge tile, takes about as long as its call."""
+CLASSES = (20_000, 40_000, 80_000, 160_000)
+"""The most cycles of each class of brief products. The first runs on one thread."""
+MOST_WASTE = 2
+"""How many times the least possible work a product that is not tiny may take."""
+MOST_GROUPED_ROWS = 32
+"""Each is multiplied alone, so a group of several reads its matrix again, from L2."""
+
+
+def is_brief(problem: Problem, target: Target) -> bool:
+    if problem.groups:
+        has_few_rows = problem.m <= min(problem.batch_count, MOST_GROUPED_ROWS)
+        return has_few_rows and _b_bytes(problem) <= target.caches.l2 and not problem.encoding
+    return _class_of(problem, target) is not None
+
+
+def objection(problem: Problem, target: Target) -> str | None:
+    return None if is_brief(problem, target) else "the product is long enough to repay a closer fit"
+
+
+def standing_for(problem: Problem, target: Target) -> Problem | None:
+    """The problem that stands for every brief one with its types, forms, tile and class."""
+    if (index := _class_of(problem, target)) is None:
+        return None
+    one = _smallest_like(problem)
+    if not index:
+        return one
+    count = math.ceil(0.75 * CLASSES[index] / planning.cycles(planning.turned(one, target), target))
+    return replace(one, batch=(count, *one.batch[1:]))
+
+
+def _class_of(problem: Problem, target: Target) -> int | None:
+    if problem.encoding:
+        return None
+    if problem.batch_count * (problem.m + 8) * (problem.n + 16) * (problem.k + 4) < TINY_VOLUME:
+        return 0
+    way = planning.turned(problem, target)
+    work = planning.work(way, target)
+    index = next((i for i, cycles in enumerate(CLASSES) if work.actual < cycles * work.cycle), None)
+    # A sum of booleans can stop at its first true term, as `logical` does.
+    if index is None or work.actual > MOST_WASTE * work.least or way.out.dtype.kind == "bool":
+        return None
+    # Tiles go down the columns of `b`, which no prefetcher follows, and take whole sums.
+    streams = way.m <= FEW_ROWS and _b_bytes(way) > target.caches.l2 // 4
+    return None if streams or (index and not work.divides) else index
+
+
+def _b_bytes(problem: Problem) -> int:
+    return problem.k * problem.n * problem.b.dtype.itemsize
+
+
+def _smallest_like(problem: Problem) -> Problem:
+    rank = max(len(problem.batch), 1)
+
+    def side(size: int) -> int:
+        return 1 if size == 1 else FEW_ROWS if size <= FEW_ROWS else 2 * FEW_ROWS
+
+    def plain(layout: Layout) -> Layout:
+        form, other = Form.anywhere(layout), 3 * layout.dtype.itemsize
+        row, column = (other if x is None else x for x in (form.row_stride, form.column_stride))
+        return replace(layout, batch_strides=(other,) * rank, row_stride=row, column_stride=column)
+
+    sized = replace(problem, batch=(1,) * rank, m=side(problem.m), n=side(problem.n), k=2)
+    return sized.with_layouts([plain(layout) for layout in problem.layouts])
