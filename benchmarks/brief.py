@@ -56,9 +56,7 @@ def growing():
     with tempfile.TemporaryDirectory() as cache:
         times = [[in_new_process(x, cache) for x in ("_ours", "_theirs")] for _ in range(6)]
     own, other = np.median(times[1:], axis=0) * 1e3
-    print(
-        f"{'300 growing lengths':34} {own:9.2f} ms, NumPy {other:9.2f}: {other / own:.2f}"
-    )
+    print(f"{'300 growing lengths':34} {own:9.2f} ms, NumPy {other:9.2f}: {other / own:.2f}")
 
 
 def grouped():
@@ -98,9 +96,8 @@ def compiling():
         cold, warm = (in_new_process("_first", cache) for _ in range(2))
     print(f"The first call takes {cold:.3f} s, and {warm:.3f} s with its kernel on disk")
     with tempfile.TemporaryDirectory() as cache:
-        print(
-            f"100 shapes with sides up to 128 compile {in_new_process('_shapes', cache):.0f} functions"
-        )
+        count = in_new_process("_shapes", cache)
+    print(f"100 shapes with sides up to 128 compile {count:.0f} functions")
 
 
 MODES = {f.__name__: f for f in (single, growing, grouped, compiling)}

@@ -80,7 +80,8 @@ def test_nothing_is_handed_to_numpy():
 @pytest.mark.parametrize("dtype", ["f4", "c8", "i1"])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("sizes", [[0, 1, 0, 0, 3, 0, 1], [0, 0, 0, 4], [2, 0, 0], [1]])
-def test_a_few_rows_among_many_groups_are_one_launch(sizes, transposed, dtype, rng, monkeypatch):
+def test_a_few_rows_among_many_groups_are_one_launch(sizes, transposed, dtype, monkeypatch):
+    rng = np.random.default_rng(0)
     monkeypatch.delattr("gemmsmith.backends.GroupByGroup")
     x, bias = (rng.integers(-3, 4, (sum(sizes), n)).astype(dtype) for n in (300, 150))
     weights = rng.integers(-3, 4, (len(sizes), 300, 150)).astype(dtype)

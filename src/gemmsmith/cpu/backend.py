@@ -23,6 +23,7 @@ from gemmsmith.cpu.kernels import (
     small,
     split_k,
 )
+from gemmsmith.cpu.kernels.direct import brevity
 from gemmsmith.cpu.kernels.launch import threads_for
 from gemmsmith.cpu.kernels.product import count_of_numbers, offset_number
 from gemmsmith.cpu.kernels.rounding import rounded
@@ -37,6 +38,8 @@ from gemmsmith.schedule import Backend, Choice, Executable, Family, Schedule, Us
 from gemmsmith.schedule.choice import choose
 
 FAMILIES = tuple(x.FAMILY for x in (naive, direct, packed, skinny, small, split_k, logical))
+BRIEF = object()
+"""Stands for `kernel="direct"` where the caller has not asked for it."""
 MOST_PLANS = 512
 MOST_SHARED_BYTES = 16 << 20
 """Products that together need more workspace than this take more than one launch of the pool."""
@@ -61,11 +64,10 @@ class Cpu(Backend):
         self, problem: Problem, kernel: str | None = None, on_host: bool = True
     ) -> CpuExecutable:
         if problem.groups:
-            if kernel or not direct.FAMILY.claims(problem, self.machine):
+            if kernel or not brevity.has_few_grouped_rows(problem, self.machine):
                 raise Unsupported("the CPU multiplies one group at a time")
-            return CpuExecutable(problem, self, self._plan(problem, None, is_rounded=False), None)
-        planned = self._planned(self.standing_for(problem, kernel), kernel)
-        if not planned.serves_a_range:
+            planned = self._plan(problem, BRIEF, is_rounded=False)
+        elif not (planned := self._planned(*self.standing_for(problem, kernel))).serves_a_range:
             planned = self._plan(problem, kernel, is_rounded=False)
         return CpuExecutable(problem, self, planned, kernel)
 
@@ -73,13 +75,16 @@ class Cpu(Backend):
         planned = Planned(problem, Choice(self.add(problem), {}), self.machine, False)
         return CpuExecutable(problem, self, planned, None)
 
-    def standing_for(self, problem: Problem, kernel: str | None) -> Problem:
-        """The problem for which this one's schedule is chosen."""
-        brief = None if kernel else direct.planning.standing_for(problem, self.machine)
-        return brief or rounded(problem)
+    def standing_for(self, problem: Problem, kernel: str | None) -> tuple[Problem, Any]:
+        """The problem for which this one's schedule is chosen, and the family if that is known."""
+        brief = None if kernel else brevity.standing_for(problem, self.machine)
+        return (brief, BRIEF) if brief else (rounded(problem), kernel)
 
-    def _plan(self, problem: Problem, kernel: str | None, is_rounded: bool = True) -> Planned:
-        choice = choose(problem, self, kernel)
+    def _plan(self, problem: Problem, kernel: Any, is_rounded: bool = True) -> Planned:
+        choice = choose(problem, self, direct.FAMILY.name if kernel is BRIEF else kernel)
+        if kernel is BRIEF:
+            reason = "the product is too brief to repay a comparison"
+            choice = choice._replace(passed_over=dict.fromkeys(choice.passed_over, reason))
         return Planned(problem, choice, self.machine, is_rounded and bool(choice.schedule.refit))
 
     def launch(self, kernel: UserKernel, values: Sequence[Any], blocks: int) -> None:

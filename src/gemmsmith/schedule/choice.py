@@ -16,14 +16,10 @@ from gemmsmith.schedule.steps import Schedule
 def choose(problem: Problem, backend: Backend, kernel: str | None = None) -> Choice:
     """`kernel` forces a family, or as "family/label" one of its schedules."""
     families = backend.families_for(problem)
-    reason = f"kernel={kernel!r} was asked for"
-    if kernel is None:
-        kernel = next((x.name for x in families if x.claims(problem, backend.machine)), None)
-        reason = "the product is too brief to repay a comparison"
     if kernel is not None:
         schedule = _forced(problem, backend, backend.family_named(kernel, families), kernel)
         others = (family.name for family in families if family.name != schedule.family)
-        return Choice(schedule, dict.fromkeys(others, reason))
+        return Choice(schedule, dict.fromkeys(others, f"kernel={kernel!r} was asked for"))
 
     objections = {family.name: family.objection(problem, backend.machine) for family in families}
     reasons = {name: objection or "" for name, objection in objections.items()}

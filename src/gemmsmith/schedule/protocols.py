@@ -33,8 +33,6 @@ class Family:
     """The problem in the precision that the family would use."""
     objection: Callable[[Problem, Machine], str | None] = lambda problem, machine: None
     """Why it should leave a problem to any other family that will take it."""
-    claims: Callable[[Problem, Machine], bool] = lambda problem, machine: False
-    """Whether it takes a problem outright, since comparing estimates would take longer."""
     encodings: tuple[type, ...] = ()
     """Those of the packed or quantised operands that it reads."""
     serves_groups: bool = False

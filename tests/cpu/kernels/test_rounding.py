@@ -26,7 +26,7 @@ def test_rounding_changes_nothing_that_is_compiled_in(rng):
         a, b = (laid_out(np.empty(s, dtype), rng.choice(layouts)) for s in ((m, k), (k, n)))
         problem = gs.plan(a, b)._prepared.problem
         for kernel in (None, "packed"):
-            assert Signature.of(cpu.standing_for(problem, kernel)) == Signature.of(problem)
+            assert Signature.of(cpu.standing_for(problem, kernel)[0]) == Signature.of(problem)
 
 
 @pytest.mark.parametrize("threads", [1, 7, 64])

@@ -27,7 +27,7 @@ class GroupByGroup(Executable):
     def __init__(self, problem: Problem, backend: Backend, kernel: str | None) -> None:
         self._steps = [x.row_stride for x in problem.layouts[:-1]]
         self._steps[B], (self._b_stride,) = 0, problem.b.batch_strides
-        self._sizes = ctypes.c_int64 * problem.batch_count
+        self._sizes: Any = ctypes.c_int64 * problem.batch_count
 
         @lru_cache(maxsize=256)
         def for_rows(m: int) -> Executable:

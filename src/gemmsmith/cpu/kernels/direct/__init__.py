@@ -1,7 +1,8 @@
 """The family for brief products. It copies nothing, and one kernel serves every size.
 
 kernels   outer products along rows, and dot products along K
-planning  the choice between them, their cost, and which products are brief
+planning  the choice between them, and their cost
+brevity   which products are brief
 """
 
 from gemmsmith.cpu.kernels.direct import planning
@@ -11,8 +12,7 @@ from gemmsmith.schedule.rewrites import Transpose
 FAMILY = Family(
     "direct",
     planning.schedules,
-    (Transpose(planning.better_way),),
-    claims=planning.is_brief,
+    rewrites=(Transpose(planning.better_way),),
+    objection=lambda problem, target: "the product would repay a closer fit",
     serves_groups=True,
-    objection=planning.objection,
 )

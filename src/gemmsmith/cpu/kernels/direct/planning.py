@@ -5,8 +5,8 @@ The fast path asks these questions of symbols, so sizes are only compared, added
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
@@ -14,72 +14,30 @@ from gemmsmith.cpu.kernels.direct.kernels import SPAN, Config, Sizes, by_dots, b
 from gemmsmith.cpu.kernels.division import task_count
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
-from gemmsmith.problem import Layout, Problem, Unsupported
+from gemmsmith.problem import Problem, Unsupported
 from gemmsmith.schedule import Schedule
 from gemmsmith.schedule.rewrites.transpose import may_transpose
-from gemmsmith.tiles import Form
 from gemmsmith.tracer import ceil_div
 
-BRIEF_CYCLES = (20_000, 40_000, 80_000, 160_000)
-"""The bounds of the classes of brief products, which gain too little from copies or special tiles to
-repay their planning and compiling. The first class runs on one thread."""
-MOST_GROUPED_ROWS = 32
-"""Each is multiplied alone, so a group of several reads its matrix again, from L2."""
+FEW_ROWS = 4
+"""So many take a flat tile."""
 LONGEST_DOT = 1 << 18
 """A lane adds its products in one chain."""
 _TENTHS, _BYTES_PER_CYCLE = 10, 20
 
 
-def is_brief(problem: Problem, target: Target) -> bool:
-    if problem.groups:
-        b_bytes = problem.k * problem.n * problem.b.dtype.itemsize
-        has_few_rows = problem.m <= min(problem.batch_count, MOST_GROUPED_ROWS)
-        return has_few_rows and b_bytes <= target.caches.l2 and not problem.encoding
-    return _class_of(problem, target) is not None
+class Work(NamedTuple):
+    actual: int
+    least: int
+    """If no lane idled, and no load or store took any time but memory's."""
+    cycle: int
+    """The unit of both, which keeps them whole numbers."""
+    divides: bool
+    """Whether there are tiles enough for a few threads."""
 
 
-def objection(problem: Problem, target: Target) -> str | None:
-    return None if is_brief(problem, target) else "the product is long enough to repay a closer fit"
-
-
-def standing_for(problem: Problem, target: Target) -> Problem | None:
-    """The problem that stands for every brief one with its types, forms and class."""
-    if (index := _class_of(problem, target)) is None:
-        return None
-    one = _smallest_like(problem)
-    way = _turned(one, target)
-    typical = 0.75 * BRIEF_CYCLES[index] if index else 0
-    count = math.ceil(typical / _cycles(way, _configure(way, target)))
-    return replace(one, batch=(max(count, 1), *one.batch[1:]))
-
-
-def _class_of(problem: Problem, target: Target) -> int | None:
-    if problem.encoding or problem.groups:
-        return None
-    way = _turned(problem, target)
-    config = _configure(way, target)
-    work, scale = _work(way, config), _TENTHS * config.arithmetic.operand_lanes
-    return next((i for i, cycles in enumerate(BRIEF_CYCLES) if work < cycles * scale), None)
-
-
-def _turned(problem: Problem, target: Target) -> Problem:
+def turned(problem: Problem, target: Target) -> Problem:
     return problem.transposed() if better_way(problem, target)[0] else problem
-
-
-def _smallest_like(problem: Problem) -> Problem:
-    rank = max(len(problem.batch), 1)
-
-    def side(size: int) -> int:
-        return 1 if size == 1 else 2
-
-    def plain(layout: Layout) -> Layout:
-        form, other = Form.anywhere(layout), 3 * layout.dtype.itemsize
-        row, column = (other if x is None else x for x in (form.row_stride, form.column_stride))
-        batch = (other,) * rank
-        return replace(layout, batch_strides=batch, row_stride=row, column_stride=column)
-
-    sized = replace(problem, batch=(1,) * rank, m=side(problem.m), n=side(problem.n))
-    return replace(sized, k=2).with_layouts([plain(layout) for layout in problem.layouts])
 
 
 def better_way(problem: Problem, target: Target) -> tuple[bool]:
@@ -101,7 +59,7 @@ def schedules(whole: Problem, target: Target) -> list[Schedule]:
         raise Unsupported(f"K is more than {LONGEST_DOT}")
     if kernel is by_rows and problem.out.dtype is config.arithmetic.total:
         config = replace(config, stores_sums=problem.out_can_hold_sums)
-    seconds = _cycles(problem, config) * costs.CYCLE
+    seconds = cycles(problem, target) * costs.CYCLE
     units = problem.batch_count * ceil_div(problem.m, config.height) * ceil_div(problem.n, SPAN)
 
     def divide(threads: int) -> Tasks:
@@ -126,19 +84,20 @@ def _configure(problem: Problem, target: Target) -> Config:
             return Config(arithmetic, 1, 1 if problem.n == 1 else width)
         return Config(arithmetic, min(4, (registers - 2) // (width + 1)), width)
     arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
-    if is_one_row:
-        width = min(4 // arithmetic.registers * arithmetic.lanes, SPAN)
-        return Config(arithmetic, 1, width)
-    height = {32: 8, 16: 4}.get(target.registers // arithmetic.registers, 2)
-    return Config(arithmetic, height, 2 * arithmetic.lanes)
+    # Sums take half of the registers, and a single row needs a register for each load too.
+    sums = target.registers // arithmetic.registers // 2
+    height = 1 if is_one_row else max(min(sums // 2, FEW_ROWS if problem.m <= FEW_ROWS else 8), 2)
+    vectors = min(sums // height, 4 // arithmetic.registers)
+    return Config(arithmetic, height, min(max(vectors, 2) * arithmetic.lanes, SPAN))
 
 
-def _cycles(problem: Problem, config: Config) -> float:
-    return _work(problem, config) / _TENTHS / config.arithmetic.operand_lanes
+def cycles(problem: Problem, target: Target) -> float:
+    found = work(problem, target)
+    return found.actual / found.cycle
 
 
-def _work(problem: Problem, config: Config) -> int:
-    """Tenths of a cycle, times the lanes of an operand. On average half of an edge's tile idles."""
+def work(problem: Problem, target: Target) -> Work:
+    config = _configure(problem, target)
     arithmetic, height, lanes = config.arithmetic, config.height, config.arithmetic.operand_lanes
     a, b, is_dots = problem.a, problem.b, _takes_dots(problem)
     b_loads = costs.vector_cycles(b.transposed() if is_dots else b, lanes)
@@ -148,15 +107,21 @@ def _work(problem: Problem, config: Config) -> int:
         a_loads += 2  # Each element is converted alone.
     across = config.width if is_dots else config.width // lanes
     step = round(_TENTHS * max(arithmetic.cycles, b_loads / height + a_loads / across))
-    writing = round(_TENTHS * (2 + costs.writing_cycles(problem, arithmetic.lanes)))
+    writing = round(_TENTHS * (1 + costs.writing_cycles(problem, arithmetic.lanes)))
 
-    rows = problem.m + height // 2
-    if is_dots:
-        per_row = (problem.n + across // 2) * (problem.k * step + (3 * lanes * _TENTHS + writing))
-    else:
-        per_row = (problem.n + lanes // 2) * (problem.k * step + writing)
+    m, n, k, cycle = problem.m, problem.n, problem.k, _TENTHS * lanes
+    rows, columns = _filled(m, height), _filled(n, across if is_dots else lanes)
+    each = _filled(k, lanes) * step + (3 * cycle + writing) if is_dots else k * step + writing
     # Arrays of any size come from beyond L1, which matters where each number is used only once.
-    m, n, k = problem.m, problem.n, problem.k
     nbytes = k * (m * a.dtype.itemsize + n * b.dtype.itemsize) + m * n * problem.out.dtype.itemsize
-    moving = nbytes * ceil_div(_TENTHS * lanes, _BYTES_PER_CYCLE)
-    return problem.batch_count * (rows * per_row + moving + 30 * _TENTHS * lanes)
+    moving = nbytes * ceil_div(cycle, _BYTES_PER_CYCLE)
+    actual = max(rows * columns * each, moving) + 30 * cycle
+    least = m * n * k * round(_TENTHS * arithmetic.cycles) + moving
+    count = problem.batch_count
+    divides = count * rows * _filled(n, SPAN) >= 4 * height * SPAN
+    return Work(count * actual, count * least, cycle, divides)
+
+
+def _filled(size: int, step: int) -> int:
+    """`round_up`, without a division."""
+    return size + -size % step

@@ -15,8 +15,8 @@ from gemmsmith.problem import Layout, Problem
 from gemmsmith.tiles import Form
 
 TINY_VOLUME = 80_000
-"""Any product this small, with its sides padded by an edge tile, takes about as long as its call."""
-CLASSES = (20_000, 40_000, 80_000, 160_000)
+"""A product this small, with an edge tile added to each side, takes about as long as its call."""
+CLASSES = (16_000, 40_000, 80_000, 160_000)
 """The most cycles of each class of brief products. The first runs on one thread."""
 MOST_WASTE = 2
 """How many times the least possible work a product that is not tiny may take."""
@@ -24,15 +24,9 @@ MOST_GROUPED_ROWS = 32
 """Each is multiplied alone, so a group of several reads its matrix again, from L2."""
 
 
-def is_brief(problem: Problem, target: Target) -> bool:
-    if problem.groups:
-        has_few_rows = problem.m <= min(problem.batch_count, MOST_GROUPED_ROWS)
-        return has_few_rows and _b_bytes(problem) <= target.caches.l2 and not problem.encoding
-    return _class_of(problem, target) is not None
-
-
-def objection(problem: Problem, target: Target) -> str | None:
-    return None if is_brief(problem, target) else "the product is long enough to repay a closer fit"
+def has_few_grouped_rows(problem: Problem, target: Target) -> bool:
+    has_few_rows = problem.m <= min(problem.batch_count, MOST_GROUPED_ROWS)
+    return has_few_rows and _b_bytes(problem) <= target.caches.l2 and not problem.encoding
 
 
 def standing_for(problem: Problem, target: Target) -> Problem | None:
