@@ -53,7 +53,8 @@ def _class_of(problem: Problem, target: Target) -> int | None:
         return None
     # Tiles go down the columns of `b`, which no prefetcher follows, and take whole sums.
     streams = way.m <= FEW_ROWS and _b_bytes(way) > target.caches.l2 // 4
-    return None if streams or (index and not work.divides) else index
+    would_mirror = index > 1 and problem.may_mirror
+    return None if streams or would_mirror or (index and not work.divides) else index
 
 
 def _b_bytes(problem: Problem) -> int:
