@@ -111,7 +111,8 @@ def test_the_functions_of_math_are_the_languages(device):
     apply.launch(x, out, blocks=1, device=device)
     expected = [np.where(x > 1, getattr(gs.math, name)(x), np.pi) for name in names]
     np.testing.assert_allclose(out, expected, rtol=2e-6)
-    assert set(gs.math.__all__) <= set(dir(gl)) and "round" not in gl.__all__
+    assert all(hasattr(gl, name) for name in gs.math.__all__)
+    assert set(gs.math.__all__) - set(gl.__all__) == {"abs", "round"}
 
 
 @both

@@ -1,6 +1,6 @@
 """The kernel language: what our own kernels are written in. docs/writing-kernels.md is its manual.
 
-It has all of `gemmsmith.math` too, but not in `__all__`, where `round` would hide Python's.
+It has all of `gemmsmith.math` too. In `__all__`, `abs` and `round` would hide Python's.
 """
 
 from gemmsmith import math as _math
@@ -69,7 +69,8 @@ __all__ = [
     "sqrt", "tf32", "thread_id", "uint8", "uint16", "uint32", "uint64", "vector", "warp_id", "when",
     "write_fragment",
 ]  # fmt: skip
+__all__ += sorted({*_math.__all__} - {*__all__, "abs", "round"})
 
 
 def __dir__() -> list[str]:
-    return list({*__all__, *_math.__all__})
+    return __all__
