@@ -5,17 +5,20 @@ docs/performance.md. Both kernels go through the same `ptxas`.
 """
 
 import os
+import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
 import gemmsmith as gs
 from gemmsmith import dtypes
-from gemmsmith.cuda.inspection import assemble
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
 import triton
 import triton.language as tl
+from support.ptxas import assemble, tensor_loops
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -92,7 +95,7 @@ def main():
         cells, rounding = [], set()
         for tiling in TILINGS:
             ours, theirs = (
-                assemble(ptx(case, tiling), case[-1]).tensor_loops()[0]
+                tensor_loops(assemble(ptx(case, tiling), case[-1]))[0]
                 for ptx in (our_ptx, triton_ptx)
             )
             others = per_mma(ours, set(ours) - set(ROUNDING))

@@ -7,8 +7,6 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections import Counter
-from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, files
 from pathlib import Path
 from typing import NamedTuple
@@ -47,33 +45,12 @@ def occupancy(launch: Launch, gpu: Gpu, registers: int | None = None) -> Occupan
     return Occupancy(shared_bytes, blocks, blocks * math.ceil(threads / 32), waves)
 
 
-@dataclass(frozen=True)
-class Assembled:
+class Assembled(NamedTuple):
     registers: int
     spilled_bytes: int
     notices: list[str]
     """Warnings, and the notices that `wgmma` was serialised, which leave the exit status 0."""
     cubin: bytes
-
-    def sass(self) -> str:
-        """The machine code, as text."""
-        with tempfile.TemporaryDirectory() as folder:
-            cubin = Path(folder, "kernel.cubin")
-            cubin.write_bytes(self.cubin)
-            return _run("nvidia-cuda-nvdisasm", "nvdisasm", "-c", cubin).stdout
-
-    def tensor_loops(self) -> list[Counter[str]]:
-        """The machine instructions of each loop that uses the tensor cores, by opcode."""
-        opcodes: list[str] = []
-        labels, loops = {}, []
-        for line in self.sass().splitlines():
-            if label := re.match(r"(\.L\w+):", line):
-                labels[label[1]] = len(opcodes)
-            elif instruction := re.match(r"\s+/\*\w+\*/\s+(?:@\S+ )?(\w+)", line):
-                opcodes.append(instruction[1])
-                if (branch := re.search(r"BRA.*(\.L\w+)", line)) and branch[1] in labels:
-                    loops.append(Counter(opcodes[labels[branch[1]] :]))
-        return [loop for loop in loops if any(opcode.endswith("MMA") for opcode in loop)]
 
 
 def assemble(ptx: str, arch: int) -> Assembled:
@@ -82,7 +59,7 @@ def assemble(ptx: str, arch: int) -> Assembled:
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
-        log = _run("nvidia-cuda-nvcc", "ptxas", "-v", f"-arch={target}", source, "-o", cubin).stderr
+        log = run("nvidia-cuda-nvcc", "ptxas", "-v", f"-arch={target}", source, "-o", cubin).stderr
         return Assembled(
             registers=max(map(int, re.findall(r"Used (\d+) registers", log))),
             spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill", log))),
@@ -91,7 +68,7 @@ def assemble(ptx: str, arch: int) -> Assembled:
         )
 
 
-def _run(wheel: str, tool: str, *args: str | Path) -> subprocess.CompletedProcess[str]:
+def run(wheel: str, tool: str, *args: str | Path) -> subprocess.CompletedProcess[str]:
     try:
         path = next(str(file.locate()) for file in files(wheel) or () if file.name == tool)
     except (PackageNotFoundError, StopIteration):

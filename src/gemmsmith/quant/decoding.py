@@ -168,13 +168,6 @@ def _divided(x: Index, divisor: int) -> tuple[Index, Index]:
     return (x, 0) if divisor == 1 else (x // divisor, x % divisor)
 
 
-def decode(panel: Panel, k: Index, width: int = OCTET) -> Value:
-    """A float32 vector of `width` adjacent weights of one row, from a multiple of `width`.
-
-    `width` is 8, 16, or a multiple of 32, and the panel has one lane.
-    """
-    if width > RUN:
-        return vector([decode(panel, k + start, RUN) for start in range(0, width, RUN)])
-    run = panel.run(k // RUN)
-    first = k % RUN // OCTET if width < RUN else 0
-    return vector([w for octet in range(width // OCTET) for w in run.weights(first + octet)])
+def decode(panel: Panel, k: Index) -> Value:
+    """A float32 vector of the eight weights from a multiple of eight, in a panel of one lane."""
+    return vector(panel.run(k // RUN).weights(k % RUN // OCTET))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.devices import offers
+from support.ptxas import tensor_loops
 
 import gemmsmith as gs
 from gemmsmith import dtypes
@@ -100,7 +101,7 @@ def test_the_table_fits_an_a100_with_a_main_loop_no_longer_than_tritons(dtype, t
     for schedule, blocks, limit in zip(schedules, (1, 1, 2, 3), triton, strict=True):
         code, resident = assembled(schedule, NAMED["A100"])
         assert resident == blocks
-        loop = code.tensor_loops()[0]
+        loop = tensor_loops(code)[0]
         rounding = loop["FSET"] + loop["IDP"]
         assert (loop.total() - rounding - loop["HMMA"]) / loop["HMMA"] <= limit
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support.ptxas import assemble
+from support.ptxas import assemble, sass
 
 from gemmsmith import language as gl
 from gemmsmith.cuda.parts.layouts import ACCUMULATOR, FragmentLayout, a_layout, b_layout
@@ -113,7 +113,7 @@ def test_ptxas_accepts_every_matrix_form():
     for name, column_major in itertools.product(("one matrix", "B16", "A16"), (False, True)):
         form = {"column_major": column_major, "swizzle": NO_SWIZZLE, "stride": SIDE}
         ptx = round_trip.ptx(x, x, x, arch="sm_90", layout=FRAGMENTS[name], **form)
-        assert "STSM" in assemble(ptx, 90).sass()
+        assert "STSM" in sass(assemble(ptx, 90))
 
 
 @pytest.mark.parametrize(
