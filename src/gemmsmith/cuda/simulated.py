@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from gemmsmith import sim
-from gemmsmith.cuda import gpus, tensor_maps
+from gemmsmith.cuda import gpus
 from gemmsmith.cuda.backend import GpuExecutable, Nvidia
 from gemmsmith.cuda.ptx import compile_kernel, compile_user_kernel
 from gemmsmith.cuda.tensor_maps import TensorMap
 from gemmsmith.dtypes import DType
 from gemmsmith.gpu.arguments import Scalar
 from gemmsmith.gpu.extents import extents
-from gemmsmith.gpu.launch import Launch
 from gemmsmith.problem import OUT, Place, Problem
 from gemmsmith.schedule import Schedule, UserKernel, Workspace
 from gemmsmith.schedule.choice import choose
@@ -85,7 +84,7 @@ def simulate(
             shared_bytes=program.shared_bytes,
             cluster=launch.kernel.cluster if launch.kernel.cluster > 1 else None,
             regions=regions,
-            blocks=_chosen(launch, blocks),
+            blocks=blocks and [block % launch.blocks for block in blocks],
         )
     return report
 
@@ -114,13 +113,9 @@ def _value(
         case Place():
             return address_of(argument)
         case TensorMap(place, _, shape, strides, box, _):
-            kind, swizzle = tensor_maps.data_type(argument), tensor_maps.swizzle_mode(argument)
+            kind, swizzle = argument.data_type, argument.swizzle_mode
             return encode_tiled(kind, address_of(place), shape, strides, box, swizzle=swizzle)
         case Scalar(position, part) if dtype:
             with np.errstate(over="ignore"):
                 return np.array(getattr(scalars[position], part)).astype(dtype.numpy).tobytes()
     return argument
-
-
-def _chosen(launch: Launch, blocks: Sequence[int] | None) -> list[tuple[int, int, int]] | None:
-    return None if blocks is None else [(block % launch.blocks, 0, 0) for block in blocks]

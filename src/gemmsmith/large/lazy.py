@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -30,6 +31,7 @@ from gemmsmith.problem import HOST, Encoded
 WANTED_CHAINS = 64
 SHORTEST_CHAIN = 8
 TASK_BYTES = 256 << 20  # Of the operands that one task may need at once.
+_earlier_limits: list[int | None] = []
 
 
 def multiply(options: Options, values: Sequence[Any], epilogue: Any) -> Any:
@@ -177,13 +179,13 @@ def _multiply(
     arithmetic: Arithmetic, shape: tuple[int, ...], a: Block, b: Block, old: Any, *terms: Any
 ) -> Block:
     out = _new_block(arithmetic, shape, old)
-    with _single_threaded:
+    with _single_threaded():
         arithmetic.multiply(a, b, out, terms)
     return out
 
 
 def _accumulate(arithmetic: Arithmetic, earlier: Sums | None, *operands: Block) -> Sums:
-    with _single_threaded:
+    with _single_threaded():
         total = arithmetic.accumulate(operands[0], operands[1], earlier, out=None)
         for a, b in zip(operands[2::2], operands[3::2], strict=True):
             arithmetic.accumulate(a, b, total, out=total)
@@ -201,7 +203,7 @@ def _finish(
     if arithmetic.is_bare and total[0].shape == shape:
         return total[0]
     out = _new_block(arithmetic, shape, old)
-    with _single_threaded:
+    with _single_threaded():
         arithmetic.finish(total, out, terms)
     return out
 
@@ -211,23 +213,13 @@ def _new_block(arithmetic: Arithmetic, shape: tuple[int, ...], old: Block | None
     return np.empty(shape, dtype) if old is None else np.array(old, dtype)
 
 
-class _SingleThreaded:
+@contextmanager
+def _single_threaded() -> Iterator[None]:
     """Dask gives each core a task, so while any task runs, a product takes one thread."""
-
-    _running = 0
-    _earlier: int | None = None
-
-    def __enter__(self) -> None:
-        with forks.exclusive():
-            if not self._running:
-                self._earlier = cpu.exchange_limit(1)
-            self._running += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with forks.exclusive():
-            self._running -= 1
-            if not self._running:
-                cpu.exchange_limit(self._earlier)
-
-
-_single_threaded = _SingleThreaded()
+    with forks.exclusive():
+        _earlier_limits.append(cpu.exchange_limit(1))
+    try:
+        yield
+    finally:
+        with forks.exclusive():  # The last task to end restores what the first one found.
+            cpu.exchange_limit(_earlier_limits.pop())

@@ -170,7 +170,7 @@ class TensorMapCache(dict[int, int]):
     def __init__(self, tensor: TensorMap, workspace: Workspace) -> None:
         self.array, self.offset = workspace.locate(tensor.place)
         rank = len(tensor.shape)
-        self.kind = (tensor_maps.data_type(tensor), rank)
+        self.kind = (tensor.data_type, rank)
         self.geometry = (
             (ctypes.c_uint64 * rank)(*tensor.shape),
             (ctypes.c_uint64 * rank)(*tensor.strides),
@@ -178,7 +178,7 @@ class TensorMapCache(dict[int, int]):
             (ctypes.c_uint32 * rank)(*[1] * rank),
         )
         # No interleaving, and zeros for what is out of bounds.
-        self.modes = (0, tensor_maps.swizzle_mode(tensor), tensor_maps.L2_PROMOTION_256B, 0)
+        self.modes = (0, tensor.swizzle_mode, tensor_maps.L2_PROMOTION_256B, 0)
         self.memory = np.empty((KEPT_TENSOR_MAPS + 1) * tensor_maps.SIZE, np.uint8)
         self.first = self.memory.ctypes.data + -self.memory.ctypes.data % tensor_maps.SIZE
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from gemmsmith.cuda.parts.layouts import FragmentLayout, Step, across, walk
 from gemmsmith.cuda.parts.tiles import CHUNK, SharedTile
@@ -32,13 +31,12 @@ Corner = tuple[Index, Index]
 class Access:
     """How one instruction moves a part of a fragment."""
 
-    method: Literal["scalar", "vector", "matrix"]
     bits: list[int]
     """It moves the elements whose numbers differ in these bits."""
     address_steps: tuple[Step, ...]
     """The place whose address a lane supplies."""
     suffix: str = ""
-    """What follows `ldmatrix` or `stmatrix`."""
+    """What follows `ldmatrix` or `stmatrix`. Without it, the access is a plain one."""
 
 
 class Packed:
@@ -70,7 +68,7 @@ def write_fragment(
     access = (has_stmatrix and _matrices(tile, layout)) or _vectors(tile, layout)
     for pointer, elements in _addresses(tile, layout, access, corner):
         values = fragment[elements].to(tile.dtype)
-        if access.method == "matrix":
+        if access.suffix:
             native(f"stmatrix{access.suffix} [$0], {{$1}}", pointer, values.view(uint32))
         else:
             pointer.store(values, align=len(elements) * tile.dtype.itemsize)
@@ -84,7 +82,7 @@ def read_fragment(tile: SharedTile, layout: FragmentLayout, corner: Corner = (0,
     parts, order = [], []
     for pointer, elements in _addresses(tile, layout, access, corner):
         size = len(elements) * tile.dtype.itemsize
-        if access.method == "matrix":
+        if access.suffix:
             template = f"ldmatrix{access.suffix} {{$out}}, [$0]"
             parts.append(native(template, pointer, result=Type(uint32, size // 4)).view(tile.dtype))
         else:
@@ -96,7 +94,7 @@ def read_fragment(tile: SharedTile, layout: FragmentLayout, corner: Corner = (0,
 def _vectors(tile: SharedTile, layout: FragmentLayout) -> Access:
     """Each lane moves its own elements: several at once if they run along the tile's rows."""
     bits = layout.adjacent_bits(max(tile.alignment // tile.dtype.itemsize, 1))
-    return Access("vector" if bits else "scalar", bits, layout.lane_steps)
+    return Access(bits, layout.lane_steps)
 
 
 def _matrices(tile: SharedTile, layout: FragmentLayout) -> Access | None:
@@ -120,7 +118,7 @@ def _matrices(tile: SharedTile, layout: FragmentLayout) -> Access | None:
     matrices = [bit for bit in range(len(layout.element_steps)) if bit not in bits][:2]
     steps = (*rows, *(layout.element_steps[bit] for bit in matrices))
     suffix = f".sync.aligned.m8n8.x{1 << len(matrices)}{transposed}.shared.b16"
-    return Access("matrix", bits + matrices, steps, suffix)
+    return Access(bits + matrices, steps, suffix)
 
 
 def _addresses(

@@ -1,7 +1,5 @@
 """atom and red. Threads that name one address take turns in the order of their indices."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -3,8 +3,6 @@
 Data moves when the copy is issued. The clocks make sure that nobody could have told.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Branches, barriers, fences and the register budget."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..errors import Fault, Kind

@@ -1,7 +1,5 @@
 """The mbarrier instructions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

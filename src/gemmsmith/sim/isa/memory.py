@@ -1,7 +1,5 @@
 """ld, st, and the instructions that make addresses."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

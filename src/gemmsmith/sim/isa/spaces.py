@@ -1,7 +1,5 @@
 """Loads and stores in each state space, counted and checked."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..errors import Fault, Kind

@@ -1,7 +1,5 @@
 """cp.async, ldmatrix and stmatrix, and the groups in which asynchronous work is waited for."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..errors import Fault, Kind

@@ -1,7 +1,5 @@
 """Instructions that pass values between the lanes of a warp."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..errors import Fault, Kind

@@ -4,8 +4,6 @@ The product is computed when it is issued. The clocks and the watch on its regis
 nobody could have told.
 """
 
-from __future__ import annotations
-
 from functools import lru_cache
 from typing import NamedTuple
 
