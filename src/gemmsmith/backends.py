@@ -55,7 +55,8 @@ def kind_of(device: str) -> Kind:
 
 def or_simulated(name: str) -> str:
     """A device's name, or that of the simulator for a GPU's model or architecture."""
-    return name if name.startswith((HOST, "cuda", "sim:")) else f"sim:{name}"
+    is_device = ":" in name or any(re.fullmatch(kind.pattern, name) for kind in KINDS)
+    return name if is_device else f"sim:{name}"
 
 
 def named(device: str) -> Backend:
