@@ -167,7 +167,7 @@ class QuantizedLinear(_Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         if "weight" in self._parameters:
-            self.weight = self._parameters["weight"]
+            self.weight = self._parameters["weight"]  # type: ignore[misc]
             return self.forward(input)
         panels, n, bias = self._buffers[self._buffer_name], self.out_features, self.bias
         if _is_plain_inference(input, panels, bias):
