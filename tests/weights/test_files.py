@@ -19,7 +19,6 @@ W = np.random.default_rng(0).standard_normal((2, 5, 256), np.float32)
 def model(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
     writer.add_custom_alignment(64)
-    writer.add_quantization_version(2)
     writer.add_int32("signed", 7)
     writer.add_token_list(["a", "ü", ""])
     writer.add_tensor("norm", W[0, 0])

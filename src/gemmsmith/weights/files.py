@@ -14,6 +14,7 @@ from gemmsmith.weights import gguf_layout, gguf_splits, transfers
 from gemmsmith.weights.gguf_layout import Kind, Stored
 from gemmsmith.weights.quantized import Quantized
 
+QUANTISATION_VERSION = 2
 _PLAIN = {
     "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64",
     "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
@@ -75,13 +76,17 @@ def save_gguf(
     """
     path, kinds = os.fsdecode(path), {kind.name: kind for kind in gguf_layout.kinds()}
     loaded = tensors if isinstance(tensors, GgufFile) else None
-    if metadata is None:
-        metadata = {} if loaded is None else loaded.metadata
     stored = {}
     for name in tensors:
         # As they were stored where they can be, so that formats which we lack pass through too.
         kept = None if loaded is None else loaded._unchanged(name)
         stored[name] = kept or _stored(name, tensors[name], kinds)
+    if metadata is None and loaded is not None:
+        metadata = loaded.metadata  # Nothing is added, so the file is saved as it was.
+    else:
+        metadata = dict(metadata or {})
+        if any(tensor.kind.block > 1 for tensor in stored.values()):
+            metadata.setdefault("general.quantization_version", QUANTISATION_VERSION)
     with drafts.replacing(path) as draft:
         gguf_layout.write(draft, gguf_splits.metadata_for(path, metadata, len(stored)), stored)
 

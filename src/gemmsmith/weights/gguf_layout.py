@@ -18,7 +18,7 @@ import numpy as np
 
 from gemmsmith.weights.gguf_values import Cursor, Damaged, entry_bytes, string_bytes
 
-MAGIC, VERSION, QUANTISATION_VERSION = b"GGUF", 3, 2
+MAGIC, VERSION = b"GGUF", 3
 ALIGNMENT, USUAL_ALIGNMENT = "general.alignment", 32
 # What ggml opens. Other programs write longer names and more axes, and those are read.
 LONGEST_NAME, MOST_AXES, MOST_AXES_READ = 63, 4, 32
@@ -137,8 +137,6 @@ def write(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Stored]
     metadata = {"general.architecture": "gemmsmith", **metadata}
     if ALIGNMENT in metadata:
         metadata[ALIGNMENT] = int(metadata[ALIGNMENT])
-    if any(tensor.kind.block > 1 for tensor in tensors.values()):
-        metadata.setdefault("general.quantization_version", QUANTISATION_VERSION)
     alignment = _alignment(metadata)
 
     header = [MAGIC, struct.pack("<IQQ", VERSION, len(tensors), len(metadata))]
