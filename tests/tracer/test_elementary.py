@@ -6,7 +6,8 @@ import pytest
 from support.elementwise import elementwise, machines
 
 import gemmsmith as gs
-from gemmsmith.tracer import elementary
+from gemmsmith.epilogue.operations import OPERATIONS
+from gemmsmith.tracer.elementary import activations, exponential, logarithm, trigonometric
 
 
 def on_each_machine(test):
@@ -110,7 +111,7 @@ def test_accuracy_and_special_values(name, dtype, machine):
     if name in ("erfc", "gelu") and not machine.has_fma:  # The rounding of x² is magnified too.
         bound += np.clip(x, -40, 40).astype(float) ** 2
 
-    results = elementwise(getattr(elementary, name), np.append(special, x), machine=machine)
+    results = elementwise(OPERATIONS[name].real, np.append(special, x), machine=machine)
 
     assert_within(ulps(results[5:], exact, x), bound, x)
     wanted = getattr(gs.math, name)(special)
@@ -125,7 +126,7 @@ def test_power(dtype, machine):
     x = x[(x > 0) & (x != 1)]
     edge = np.log(np.finfo(dtype).max)
     y = (rng.uniform(-1.1 * edge, 1.1 * edge, len(x)) / np.log(x.astype(float))).astype(dtype)
-    results = elementwise(elementary.power, x, y, machine=machine)
+    results = elementwise(logarithm.power, x, y, machine=machine)
     assert_within(ulps(results, mp.power, x, y), 3, x, y)
 
 
@@ -133,7 +134,7 @@ def test_power(dtype, machine):
 @on_each_machine
 def test_functions_of_two_arguments(name, exact, dtype, machine):
     x, y = arguments(dtype, 2), arguments(dtype, 3)
-    results = elementwise(getattr(elementary, name), x, y, machine=machine)
+    results = elementwise(OPERATIONS[name].real, x, y, machine=machine)
     assert_within(ulps(results, exact, x, y), 3, x, y)
 
 
@@ -146,7 +147,7 @@ def test_special_pairs_are_as_in_numpy(name, dtype, machine):
         x = np.where(abs(x) == 2**30, 7, x)
     with np.errstate(all="ignore"):
         wanted = getattr(np, name)(x, y)
-    results = elementwise(getattr(elementary, name), x, y, machine=machine)
+    results = elementwise(OPERATIONS[name].real, x, y, machine=machine)
     np.testing.assert_allclose(results, wanted, rtol=3 * np.finfo(dtype).eps)
     assert np.all((np.signbit(results) == np.signbit(wanted)) | np.isnan(wanted))
 
@@ -156,14 +157,14 @@ def test_powers_of_two_are_exact(dtype, machine):
     info = np.finfo(dtype)
     n = np.arange(info.minexp - info.nmant, info.maxexp)
     powers = np.ldexp(dtype(1), n)
-    assert np.array_equal(elementwise(elementary.exp2, n.astype(dtype), machine=machine), powers)
-    assert np.array_equal(elementwise(elementary.log2, powers, machine=machine), n)
+    assert np.array_equal(elementwise(exponential.exp2, n.astype(dtype), machine=machine), powers)
+    assert np.array_equal(elementwise(logarithm.log2, powers, machine=machine), n)
 
 
 @on_each_machine
 def test_scalars_give_the_bits_of_vectors(dtype, machine):
     def several(x):
-        return [elementary.gelu(x), elementary.sin(x), elementary.log(abs(x))]
+        return [activations.gelu(x), trigonometric.sin(x), logarithm.log(abs(x))]
 
     x = arguments(dtype)
     scalars = elementwise(several, x, lanes=1, machine=machine)

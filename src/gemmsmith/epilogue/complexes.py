@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 from gemmsmith import tracer
-from gemmsmith.tracer import Complex, Value, constant, elementary, select
+from gemmsmith.tracer import Complex, Value, constant, select
+from gemmsmith.tracer.elementary import exponential, floats, logarithm, trigonometric
 
 
 def absolute(z: Complex) -> Value:
-    return elementary.hypot(z.real, z.imag)
+    return floats.hypot(z.real, z.imag)
 
 
 def divide(z: Complex, w: Complex) -> Complex:
@@ -37,17 +38,17 @@ def sqrt(z: Complex) -> Complex:
     lesser = select(greater == 0, 0, abs(z.imag) / (2 * greater))
     lesser = select(abs(z.imag) == math.inf, math.inf, lesser)
     real, imag = select(z.real < 0, lesser, greater), select(z.real < 0, greater, lesser)
-    return Complex(real, elementary.copysign(imag, z.imag))
+    return Complex(real, floats.copysign(imag, z.imag))
 
 
 def exp(z: Complex) -> Complex:
-    length = elementary.exp(z.real)
-    imag = select(z.imag == 0, z.imag, length * elementary.sin(z.imag))
-    return Complex(length * elementary.cos(z.imag), imag)
+    length = exponential.exp(z.real)
+    imag = select(z.imag == 0, z.imag, length * trigonometric.sin(z.imag))
+    return Complex(length * trigonometric.cos(z.imag), imag)
 
 
 def log(z: Complex) -> Complex:
-    return Complex(elementary.log(absolute(z)), elementary.arctan2(z.imag, z.real))
+    return Complex(logarithm.log(absolute(z)), trigonometric.arctan2(z.imag, z.real))
 
 
 def power(z: Complex, w: Complex) -> Value:
@@ -56,10 +57,10 @@ def power(z: Complex, w: Complex) -> Value:
 
 
 def sin(z: Complex) -> Complex:
-    real = elementary.sin(z.real) * elementary.cosh(z.imag)
-    return Complex(real, elementary.cos(z.real) * elementary.sinh(z.imag))
+    real = trigonometric.sin(z.real) * exponential.cosh(z.imag)
+    return Complex(real, trigonometric.cos(z.real) * exponential.sinh(z.imag))
 
 
 def cos(z: Complex) -> Complex:
-    real = elementary.cos(z.real) * elementary.cosh(z.imag)
-    return Complex(real, -elementary.sin(z.real) * elementary.sinh(z.imag))
+    real = trigonometric.cos(z.real) * exponential.cosh(z.imag)
+    return Complex(real, -trigonometric.sin(z.real) * exponential.sinh(z.imag))

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 from gemmsmith import tracer
 from gemmsmith.dtypes import UNSIGNED
 from gemmsmith.epilogue import complexes
-from gemmsmith.tracer import Complex, Value, Variable, constant, elementary, loop, select
+from gemmsmith.tracer import Complex, Value, Variable, constant, loop, select
+from gemmsmith.tracer.elementary import activations, exponential, floats, logarithm, trigonometric
 
 
 class Operation(NamedTuple):
@@ -31,7 +32,7 @@ class Operation(NamedTuple):
 def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
     """The quotient rounded down, and the remainder with the divisor's sign."""
     if x.dtype.is_float:
-        rest = elementary.fmod(x, y)
+        rest = floats.fmod(x, y)
         quotient = tracer.rint((x - rest) / y)
         by_zero = x / y
     else:
@@ -47,7 +48,7 @@ def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
 
 def _power(x: Value, y: Value) -> Value:
     if x.dtype.is_float:
-        return elementary.power(x, y)
+        return logarithm.power(x, y)
     lanes = max(x.lanes, y.lanes)
     result, square = Variable(constant(1, x.dtype, lanes)), Variable(x.splat(lanes))
     with loop(x.dtype.bits) as bit:
@@ -93,7 +94,7 @@ def _ignoring_nan(choose: Callable[[Value, Value], Value]) -> Callable[[Value, V
 
 def _logaddexp(x: Value, y: Value) -> Value:
     gap = select(x == y, 0, abs(x - y))
-    return tracer.maximum(x, y) + elementary.log1p(elementary.exp(-gap))
+    return tracer.maximum(x, y) + logarithm.log1p(exponential.exp(-gap))
 
 
 def _rounding(function: Callable[[Value], Value]) -> Operation:
@@ -108,13 +109,16 @@ def _same(x: Value) -> Value:
     return x
 
 
-_REAL_FUNCTIONS = (
-    "exp2", "expm1", "log2", "log10", "log1p", "tan", "arcsin", "arccos", "arctan", "arctan2",
-    "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "hypot", "copysign", "fmod",
-    "erf", "erfc", "sigmoid", "softplus", "gelu", "gelu_tanh", "silu",
-)  # fmt: skip
+def _for_reals(module: Any, *names: str) -> dict[str, Operation]:
+    return {name: Operation(getattr(module, name)) for name in names}
 
-OPERATIONS = {name: Operation(getattr(elementary, name)) for name in _REAL_FUNCTIONS} | {
+
+OPERATIONS = {
+    **_for_reals(activations, "erf", "erfc", "sigmoid", "softplus", "gelu", "gelu_tanh", "silu"),
+    **_for_reals(exponential, "exp2", "expm1", "sinh", "cosh", "tanh"),
+    **_for_reals(logarithm, "log2", "log10", "log1p", "arcsinh", "arccosh", "arctanh"),
+    **_for_reals(trigonometric, "tan", "arcsin", "arccos", "arctan", "arctan2"),
+    **_for_reals(floats, "hypot", "copysign", "fmod"),
     "add": Operation(operator.add, "bifc"),
     "subtract": Operation(operator.sub, "ifc"),
     "multiply": Operation(operator.mul, "bifc"),
@@ -129,11 +133,11 @@ OPERATIONS = {name: Operation(getattr(elementary, name)) for name in _REAL_FUNCT
     "reciprocal": Operation(lambda x: 1 / x, "fc", complexes.reciprocal),
     "sqrt": Operation(tracer.sqrt, "fc", complexes.sqrt),
     "rsqrt": Operation(lambda x: 1 / tracer.sqrt(x)),
-    "exp": Operation(elementary.exp, "fc", complexes.exp),
-    "log": Operation(elementary.log, "fc", complexes.log),
+    "exp": Operation(exponential.exp, "fc", complexes.exp),
+    "log": Operation(logarithm.log, "fc", complexes.log),
     "logaddexp": Operation(_logaddexp),
-    "sin": Operation(elementary.sin, "fc", complexes.sin),
-    "cos": Operation(elementary.cos, "fc", complexes.cos),
+    "sin": Operation(trigonometric.sin, "fc", complexes.sin),
+    "cos": Operation(trigonometric.cos, "fc", complexes.cos),
     "abs": Operation(abs, "bifc", complexes.absolute, "real"),
     "sign": Operation(_sign, "ifc", complexes.sign),
     "real": Operation(_same, "bifc", lambda z: z.real, "real"),
@@ -159,7 +163,7 @@ OPERATIONS = {name: Operation(getattr(elementary, name)) for name in _REAL_FUNCT
     "isnan": _test(lambda x: x != x, operator.or_),
     "isinf": _test(lambda x: abs(x) == math.inf, operator.or_),
     "isfinite": _test(lambda x: abs(x) < math.inf, operator.and_),
-    "signbit": Operation(elementary.signbit, result="bool"),
+    "signbit": Operation(floats.signbit, result="bool"),
     "logical_and": Operation(operator.and_, "b", conditions=2),
     "logical_or": Operation(operator.or_, "b", conditions=2),
     "logical_xor": Operation(operator.xor, "b", conditions=2),
