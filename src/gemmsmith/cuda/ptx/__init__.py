@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import pickle
+import json
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -70,9 +70,9 @@ def compile_kernel(kernel: Kernel) -> Program:
     shape = (kernel.config, kernel.arch, kernel.threads, kernel.min_blocks, kernel.cluster)
     key = f"ptx {sources} {body.__module__}.{body.__qualname__} {shape!r}"
     if (stored := cache.load(key)) is not None:
-        return pickle.loads(stored)  # The cache is trusted as it is for machine code.
+        return _decoded(stored)
     program = trace_kernel(kernel)
-    cache.store(key, pickle.dumps(program))
+    cache.store(key, _encoded(program))
     return program
 
 
@@ -137,3 +137,14 @@ def _declaration(op: Op) -> str:
     dtype = op.type.dtype
     letter = {"int": "s", "float": "f" if dtype in (float32, dtypes.float64) else "b"}
     return f".param .{letter.get(dtype.kind, 'u')}{dtype.bits} {parameter_name(op)}"
+
+
+def _encoded(program: Program) -> bytes:
+    names = [(name, dtype and dtype.name) for name, dtype in program.parameters]
+    return json.dumps([program.text, program.entry, program.shared_bytes, names]).encode()
+
+
+def _decoded(data: bytes) -> Program:
+    text, entry, shared_bytes, names = json.loads(data)
+    parameters = tuple((name, dtype and dtypes.of(dtype)) for name, dtype in names)
+    return Program(text, entry, shared_bytes, parameters)
