@@ -42,21 +42,34 @@ def single():
         compare(f"{left} @ {right}", partial(gs.matmul, a, b), partial(np.matmul, a, b))
 
 
-def attend(matmul):
-    """Seconds for one pass over growing lengths, after the library's first product."""
-    q, pairs = normal(12, 1, 64), [(normal(12, 64, n), normal(12, n, 64)) for n in range(1, 301)]
-    matmul(normal(2, 2), normal(2, 2))
+def attend(matmul, heads=12, width=64):
+    """Seconds for one pass over growing lengths."""
+    q = normal(heads, 1, width)
+    pairs = [(normal(heads, width, n), normal(heads, n, width)) for n in range(1, 301)]
     start = time.perf_counter()
     for keys, values in pairs:
         matmul(matmul(q, keys), values)
     return time.perf_counter() - start
 
 
+def first_pass(matmul):
+    matmul(normal(2, 2), normal(2, 2))
+    return attend(matmul)
+
+
+def known_kind(matmul):
+    attend(matmul, heads=11, width=72)
+    return attend(matmul)
+
+
 def growing():
-    with tempfile.TemporaryDirectory() as cache:
-        times = [[in_new_process(x, cache) for x in ("_ours", "_theirs")] for _ in range(6)]
-    own, other = np.median(times[1:], axis=0) * 1e3
-    print(f"{'300 growing lengths':34} {own:9.2f} ms, NumPy {other:9.2f}: {other / own:.2f}")
+    for f in (first_pass, known_kind):
+        with tempfile.TemporaryDirectory() as cache:
+            children = [f"{f.__name__} {library}" for library in ("gemmsmith", "numpy")]
+            times = [[in_new_process(x, cache) for x in children] for _ in range(6)]
+        own, other = np.median(times[1:], axis=0) * 1e3
+        name = f"300 growing lengths, {f.__name__}"
+        print(f"{name:34} {own:9.2f} ms, NumPy {other:9.2f}: {other / own:.2f}")
 
 
 def grouped():
@@ -101,11 +114,10 @@ def compiling():
 
 
 MODES = {f.__name__: f for f in (single, growing, grouped, compiling)}
-CHILDREN = {
-    "_ours": partial(attend, gs.matmul),
-    "_theirs": partial(attend, np.matmul),
-    "_first": first_call,
-    "_shapes": small_shapes,
+CHILDREN = {"_first": first_call, "_shapes": small_shapes} | {
+    f"{f.__name__} {library.__name__}": partial(f, library.matmul)
+    for f in (first_pass, known_kind)
+    for library in (gs, np)
 }
 
 if __name__ == "__main__":

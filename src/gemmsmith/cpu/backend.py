@@ -175,7 +175,7 @@ class CpuExecutable(Executable):
 
     def __init__(self, problem: Result, backend: Cpu, planned: Planned, kernel: str | None) -> None:
         super().__init__(problem, backend, planned.choice)
-        self.planned, self._kernel, self.serves_a_range = planned, kernel, planned.serves_a_range
+        self.planned, self._kernel = planned, kernel
         self.numbers = array("q", planned.numbers(planned.steps(problem)))
         self._pack = partial(planned.frame.pack, self.numbers.buffer_info()[0])
 

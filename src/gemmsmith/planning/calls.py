@@ -40,7 +40,7 @@ class Calls:
         call, scalars = self.find(options, values, probed, epilogue)
         if call is None:
             return handoff.multiply(Options(*options), values)
-        if teach and call.is_worth_teaching():
+        if teach and call.is_repeatable:
             self.memory.learn(teach, call.prepared, Options(*options).checked(), epilogue)
         self.latest, data = call, probed[1]
         if call.needs_gradient:

@@ -44,13 +44,8 @@ class Call:
         self.needs_gradient = any(view.needs_gradient for view in prepared.views if view)
         is_shown = all(x is arrays.NUMPY or x.summary for x in prepared.libraries if x)
         is_simple = len(values) == EXTRAS and not (callable(epilogue) or self.needs_gradient)
-        self._is_repeatable = is_simple and is_shown and prepared.device == HOST
-        self._is_common = prepared.executable.serves_a_range
-
-    def is_worth_teaching(self) -> bool:
-        """A lesson that would hold for these sizes alone waits until they come again."""
-        is_common, self._is_common = self._is_common, True
-        return self._is_repeatable and is_common
+        self.is_repeatable = is_simple and is_shown and prepared.device == HOST
+        """Whether the fast path can be taught it."""
 
     def scalars(self, values: Values, epilogue: Any) -> tuple[Any, ...] | None:
         """The kernel's scalars, or None if the epilogue is no longer the one that it has."""

@@ -121,8 +121,6 @@ class Executable(ABC):
 
     reports = False
     """Whether `run` returns a report, as a simulated device does."""
-    serves_a_range = False
-    """Whether problems of nearly these sizes would get the same schedule."""
 
     def __init__(self, problem: Result, backend: Backend, choice: Choice) -> None:
         self.problem, self.backend = problem, backend

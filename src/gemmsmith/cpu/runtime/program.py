@@ -90,6 +90,7 @@ class Program:
                 self.shared_bytes += job.shared_bytes
 
         self._job, self.table = job, table.buffer_info()[0]
+        self._workspace_bytes, self._shared = job.workspace_bytes, job.counters * CACHE_LINE
         shares = len(self.parts) > 1 or tasks.shared_bytes or tasks.counters
         is_alone = tasks.total == 1 and tasks.scratch_bytes <= STACK_SCRATCH_BYTES and not shares
         self.alone = code.address if is_alone else 0
@@ -97,10 +98,9 @@ class Program:
 
     def run(self, frame: bytes) -> None:
         """For a program of one part. A `Chain` runs any other."""
-        pool, job = shared_pool(), self._job
-        workspace = pool.borrow(job.workspace_bytes)
-        shared = workspace.address + job.counters * CACHE_LINE
-        pool.run(job, head(self.table, shared) + frame, workspace)
+        pool = shared_pool()
+        workspace = pool.borrow(self._workspace_bytes)
+        pool.run(self._job, head(self.table, workspace.address + self._shared) + frame, workspace)
 
 
 def trace(launch: Launch, tasks: Tasks) -> None:

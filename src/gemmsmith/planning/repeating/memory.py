@@ -13,10 +13,9 @@ from gemmsmith.planning.options import EXTRAS, Options
 from gemmsmith.planning.preparation import Prepared
 
 CALLS_BEFORE_LEARNING = 2
-"""A program that multiplies once or twice is spared the loading of the interpreter."""
+"""Of one schedule. A lesson takes as long as ten calls of a new size take in Python."""
 MOST_LESSONS = 2048
 _CONSTANTS = (*Options(), *"CF", True, (), *range(-5, 257), *np.sctypeDict.values())
-_calls = 0
 
 
 def _untaught(*arguments: Any) -> None:
@@ -33,6 +32,7 @@ class Memory:
         self.repeat: Callable[..., Any] = _untaught
         self._tree: Any = None
         self._met: dict[int, Any] = {}
+        self._uses: dict[int, int] = {}
 
     def forget(self) -> None:
         self.repeat, self._tree = _untaught, None
@@ -41,8 +41,7 @@ class Memory:
         self, arguments: Sequence[Any], prepared: Prepared, options: Options, epilogue: Any
     ) -> None:
         """Teach it a call of host arrays that the Python path has prepared."""
-        global _calls
-        if (_calls := _calls + 1) <= CALLS_BEFORE_LEARNING or not self._are_lasting(arguments):
+        if not (self._are_lasting(arguments) and self._is_common(prepared.executable.schedule)):
             return
         with forks.exclusive():
             # They import LLVM, which a program that multiplies only on a GPU never needs.
@@ -52,6 +51,12 @@ class Memory:
                 self._tree = tree.Tree()
             self._tree.add(lessons.lesson(arguments, prepared, options, epilogue))
             self.repeat = self._tree.repeat
+
+    def _is_common(self, schedule: object) -> bool:
+        if len(self._uses) > MOST_LESSONS:
+            self._uses.clear()
+        uses = self._uses[id(schedule)] = self._uses.get(id(schedule), 0) + 1
+        return uses > CALLS_BEFORE_LEARNING
 
     def _are_lasting(self, arguments: Sequence[Any]) -> bool:
         """Keywords are told apart by identity, so one that is new on every call is never taught."""

@@ -62,10 +62,10 @@ def _b_bytes(problem: Problem) -> int:
 
 
 def _smallest_like(problem: Problem) -> Problem:
-    rank = max(len(problem.batch), 1)
+    rank, is_vector = max(len(problem.batch), 1), problem.m == 1 or problem.n == 1
 
     def side(size: int) -> int:
-        return 1 if size == 1 else FEW_ROWS if size <= FEW_ROWS else 2 * FEW_ROWS
+        return 1 if size == 1 else FEW_ROWS if is_vector or size <= FEW_ROWS else 2 * FEW_ROWS
 
     def plain(layout: Layout) -> Layout:
         form, other = Form.anywhere(layout), 3 * layout.dtype.itemsize
