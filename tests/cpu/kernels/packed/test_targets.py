@@ -46,6 +46,7 @@ def test_neon(tmp_path, lhs, rhs, dtype, layout):
         (AVX2, "complex64", "vfnmadd231ps"),
         (AVX2, "int16", "vpmaddwd"),
         (AVX512, "float32", "vfmadd231ps"),
+        (AVX512, "int32", "vpmulld"),
         (AVX512, "bfloat16", "vdpbf16ps"),
         (AVX512, "int8", "vpdpbusd"),
         (AVX512, "int16", "vpdpwssd"),

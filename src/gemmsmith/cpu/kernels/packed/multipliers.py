@@ -78,6 +78,14 @@ class Multiplier:
         return sums
 
 
+class UnfusedProduct(Multiplier):
+    """Integers of 32 bits on x86, whose products take a register before they are added."""
+
+    def multiply_add(self, a: Value, b: Value, sums: Value) -> Value:
+        # Otherwise LLVM multiplies a whole row first, and spills sums to make room.
+        return sums + pinned(a * b)
+
+
 class WideningProduct(Multiplier):
     """Integers of 32 bits, summed in 64: one instruction, where a full product takes three."""
 
@@ -235,7 +243,7 @@ def _for_integers(lhs: DType, rhs: DType, total: DType, target: Target) -> Multi
     if are_bytes or total.bits <= 32:
         if target.is_x86 and both_fit(int16):
             return PairDot(int16, int16, int32)
-        return Multiplier(int32, int32, int32)
+        return (UnfusedProduct if target.is_x86 else Multiplier)(int32, int32, int32)
     if both_fit(int32) and target.has("sse4.1"):
         return WideningProduct(int64, int64, int64)
     return SplitProduct(int64, int64, int64)
