@@ -126,7 +126,7 @@ def test_a_precision_must_describe_the_arrays():
         gs.matmul(np.eye(2), np.eye(2), precision=Precision.uniform("float32"))
 
 
-@pytest.mark.parametrize("mode", ["tf32", "tf32x3", "flex32", "int8"])
+@pytest.mark.parametrize("mode", ["tf32", "tf32x3", "flex32", "int8", "fast"])
 def test_a_mode_that_gains_nothing_stays_strict_and_says_so(mode):
     a = np.float32([[1024.5]])
     plan = gs.plan(a, a, precision=mode)

@@ -50,7 +50,8 @@ def matmul(
         out, dtype, casting, order, subok, axes: As in `numpy.matmul`.
         out_dtype: The stored type alone. Values round to nearest even, and saturate into integers
             and float8.
-        precision: "strict", a permission ("tf32", "tf32x3", "flex32", "int8"), or a `Precision`.
+        precision: "strict", a permission ("fast", "tf32", "tf32x3", "flex32", "int8"), or a
+            `Precision`.
         alpha, bias, extras: Numbers, or arrays that broadcast to the result.
         beta: A number. If it is 0, `out` is never read.
         epilogue: "relu", "gelu", "gelu_tanh", "silu", or a function of traced values that uses

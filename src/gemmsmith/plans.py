@@ -11,6 +11,7 @@ from gemmsmith.planning import calls, dynamo, handoff
 from gemmsmith.planning.options import ALPHA, OUT, A, B, Options, frozen_axes, name_of
 from gemmsmith.planning.preparation import Prepared
 from gemmsmith.precision import Precision
+from gemmsmith.schedule.rewrites.combining import METHOD
 
 _PLANNED: Any = type("Planned", (), {"__repr__": lambda self: "<as planned>"})()
 
@@ -199,11 +200,22 @@ def _product(prepared: Prepared) -> str:
     return f"{a} @ {b} -> {prepared.result.dtype} {prepared.result.shape}"
 
 
+def _mode(prepared: Prepared) -> str:
+    """The mode that is used, and why if that is not the one asked for."""
+    problem, executable, mode = prepared.problem, prepared.executable, prepared.problem.mode
+    is_used = executable.precision.lhs != problem.precision.lhs
+    if mode == "fast":
+        is_used = METHOD in executable.schedule.details
+    if is_used or mode in ("strict", "explicit"):
+        return mode
+    is_ruled_out = mode == "fast" and problem.reproducible
+    why = "its bits would depend on the shape" if is_ruled_out else "gains nothing here"
+    return f"strict ({mode} is permitted, but {why})"
+
+
 def _description(prepared: Prepared) -> list[tuple[str, str]]:
     problem, executable = prepared.problem, prepared.executable
-    used, mode = executable.precision, problem.mode
-    if mode not in ("strict", "explicit") and used.lhs == problem.precision.lhs:
-        mode = f"strict ({mode} is permitted, but gains nothing here)"
+    used = executable.precision
     batch = "".join(f"{size} x " for size in problem.batch)
     symmetry = ", Hermitian" if problem.is_hermitian else ", symmetric" * problem.is_symmetric
     rows = [
@@ -212,7 +224,7 @@ def _description(prepared: Prepared) -> list[tuple[str, str]]:
         ("device", prepared.device),
         ("kernel", executable.family),
         *executable.details.items(),
-        ("precision", mode + (", reproducible" if problem.reproducible else "")),
+        ("precision", _mode(prepared) + (", reproducible" if problem.reproducible else "")),
         ("  lhs", f"{used.lhs}  (memory -> stage -> register)"),
         ("  rhs", str(used.rhs)),
         ("  acc", str(used.acc)),

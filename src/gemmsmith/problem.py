@@ -281,5 +281,40 @@ class Problem(Result):
         )
 
 
+class Term(NamedTuple):
+    """The block that lies so many bytes into an array, and a factor whose parts are 0, 1 or -1."""
+
+    offset: int
+    factor: complex
+
+
+class Part(NamedTuple):
+    """The product of a sum of blocks of `a` and one of `b`, which is added to blocks of `out`."""
+
+    a: tuple[Term, ...]
+    b: tuple[Term, ...]
+    out: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Combined(Problem):
+    """A product as several smaller or simpler ones, which are added up in `out` in order.
+
+    The sizes are those of a block, and there is no epilogue. Every part is a real product: of a
+    complex sum, only the real part is multiplied.
+    """
+
+    parts: tuple[Part, ...] = ()
+    adds: bool = False
+    """Whether `out` already holds totals to add to."""
+
+    @staticmethod
+    def of(problem: Problem, adds: bool = False) -> Combined:
+        """One part, which is the whole."""
+        whole = (Term(0, 1),)
+        blocks = replace(problem, shares_address=False)
+        return Combined(**vars(blocks), parts=(Part(whole, whole, whole),), adds=adds)
+
+
 class Unsupported(ValueError):
     """A family or a device cannot serve a problem. The message is the reason."""

@@ -16,7 +16,7 @@ from gemmsmith import dtypes
 from gemmsmith.dtypes import DType
 
 LAYOUTS = ("row", "col", "step2", "offset", "reversed")
-PRECISIONS = ("strict", "tf32", "tf32x3", "flex32", "int8")
+PRECISIONS = ("strict", "tf32", "tf32x3", "flex32", "int8", "fast")
 EPILOGUES = ("", "bias", "bias+relu", "bias+gelu")
 MOST_BYTES = 2**60
 SWEEPS = ("squares", "rows")
@@ -84,6 +84,8 @@ class Case:
     @property
     def types(self) -> str:
         name = self.dtype.name if self.precision == "strict" else self.precision
+        if self.precision == "fast":  # The other modes each imply a type.
+            name = f"{self.dtype.name} fast"
         return f"{name} x {self.weights}" if self.weights else name
 
     @property

@@ -185,7 +185,9 @@ class CpuExecutable(Executable):
         divided = [launch.tasks(limit) for launch in self.schedule.launches]
         tasks = sum(x.total for x in divided)
         threads = min(threads_for(self.schedule.seconds, limit), tasks)
-        details = {"instructions": self.backend.machine.name, **divided[0].details}
+        pairs = zip(self.schedule.launches, divided, strict=True)
+        _, longest = max(pairs, key=lambda x: (bool(x[1].details), x[0].seconds))
+        details = {"instructions": self.backend.machine.name, **longest.details}
         return {**details, **self.schedule.details, "tasks": str(tasks), "threads": str(threads)}
 
     def source(self) -> str:

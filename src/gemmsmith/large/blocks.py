@@ -53,6 +53,12 @@ class Arithmetic:
     def accumulator(self) -> DType:
         return self.precision.acc.register
 
+    @property
+    def may_combine(self) -> bool:
+        """Whether a block may take fewer multiplications, and memory of up to its own size."""
+        is_wide = self.accumulator.is_integer and self.precision.lhs.register is self.accumulator
+        return (is_wide or self.options.precision == "fast") and not self.options.reproducible
+
     def multiply(self, a: Block, b: Block, out: Block, terms: Sequence[Any]) -> None:
         _calls.multiply_any(self.options, (a, b, out, *terms), self.epilogue)
 
@@ -131,6 +137,10 @@ class Blocked:
             epilogue = Recording(*record(epilogue, extras))
 
         is_estimated, must_fit = fusion.epilogue.needs_estimate, fusion.epilogue.must_fit
+        is_square = geometry.m == geometry.n and (values[A] is not values[B] or options.axes)
+        if options.precision == "fast" and is_square and _have_one_source(values[A], values[B]):
+            # It may be `x @ x.T`, and two blocks that mirror each other would round differently.
+            options = options._replace(precision="strict")
         self.arithmetic = Arithmetic(
             options._replace(axes=None, order="C"),
             epilogue,
@@ -171,6 +181,12 @@ class Blocked:
         x = x if self._has_columns else x[..., 0]
         axes = self.geometry.result_axes
         return x[(0,) * (x.ndim - len(axes))].transpose(tuple(map(axes.index, range(len(axes)))))
+
+
+def _have_one_source(a: Any, b: Any) -> bool:
+    if hasattr(a, "dask") and hasattr(b, "dask"):
+        return not a.dask.layers.keys().isdisjoint(b.dask.layers)
+    return all(isinstance(x, np.ndarray) for x in (a, b)) and np.may_share_memory(a, b)
 
 
 def _padded(x: Any, rank: int) -> Any:

@@ -79,6 +79,8 @@ def _multiply_tiles(
     sums = Resident((*batch, m, n), arithmetic.accumulator.itemsize)
     if arithmetic.is_estimated:  # The estimates are in float64.
         mapped.append(Resident((*batch, m, n), 8))
+    if arithmetic.may_combine:
+        mapped.append(sums)
     tile = tiling.choose_tile(
         sizes, mapped, None if arithmetic.options.reproducible else sums, budget
     )

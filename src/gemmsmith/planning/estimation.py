@@ -44,6 +44,8 @@ def split(problem: Problem) -> tuple[Problem, Problem]:
         inputs=(),
         epilogue=Epilogue(float64),
         precision=Precision(lhs, rhs, Levels(float64, float64, float64)),
+        # Its error must be bounded element by element.
+        mode="strict" if problem.mode == "fast" else problem.mode,
         reproducible=False,
     )
     epilogue = problem.epilogue.given_estimate(len(problem.inputs))

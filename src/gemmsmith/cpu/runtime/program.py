@@ -138,5 +138,5 @@ def _flattened(sizes: tuple[Any, ...]) -> Iterator[int]:
 
 def _refilled(sizes: Any, table: Iterator[Value]) -> Any:
     if isinstance(sizes, tuple):
-        return type(sizes)(*[_refilled(size, table) for size in sizes])
+        return tuple.__new__(type(sizes), [_refilled(size, table) for size in sizes])
     return next(table)

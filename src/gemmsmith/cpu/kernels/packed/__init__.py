@@ -11,20 +11,23 @@ Inside the kernel:
     panels       packing, and `prepacked` for weights that were packed beforehand
     buffers      where packed operands and unfinished sums are kept
     lookahead    prefetching
+    combined     the same loops for a part of Strassen's product, or of three real ones
+    terms        its sums of blocks, and `term_lookahead` their prefetching
 
 Before it, `tiling` chooses what is compiled in, and `planning` and `blocking` choose the sizes.
+`fewer` does both for `combined`.
 """
 
-from gemmsmith.cpu.kernels.packed import planning
+from gemmsmith.cpu.kernels.packed import fewer, planning
 from gemmsmith.cpu.kernels.packed.prepacked import PanelEncoding
 from gemmsmith.cpu.kernels.skinny.cutting import starvation
 from gemmsmith.schedule import Family
-from gemmsmith.schedule.rewrites import Transpose
+from gemmsmith.schedule.rewrites import Strassen, ThreeReal, Transpose
 
 FAMILY = Family(
     "packed",
-    planning.schedules,
-    rewrites=(Transpose(planning.along_out),),
+    fewer.schedules,
+    rewrites=(Transpose(planning.along_out), Strassen(fewer.levels), ThreeReal(fewer.is_large)),
     objection=starvation,
     encodings=(PanelEncoding,),
 )

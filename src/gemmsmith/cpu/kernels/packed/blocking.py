@@ -42,7 +42,9 @@ def choose_grid(
 ) -> Grid:
     """Blocks that fit the cache, keep every thread busy, and need the least packing."""
     strips, panels = ceil_div(problem.m, config.rows), ceil_div(problem.n, config.columns)
-    fewest_down = max(ceil_div(problem.m, MOST_ROWS), min(threads, problem.m // OWN_ROWS))
+    # Each block of rows would sum the terms of `b` again, which costs more than it saves.
+    own_rows = 1 if config.terms else min(threads, problem.m // OWN_ROWS)
+    fewest_down = max(ceil_div(problem.m, MOST_ROWS), own_rows)
     fewest_across = ceil_div(problem.n, most_columns)
     wanted = _blocks_wanted(problem, fewest_down * fewest_across, seconds, threads)
     # Blocks of few rows are not worth joining, so a slow core is given fewer of many instead.

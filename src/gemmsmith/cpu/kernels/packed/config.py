@@ -59,6 +59,8 @@ class Config:
     mirrors: bool = False
     conjugates: bool = False
     """Whether one triangle of the sums is copied to the other, and as its conjugate."""
+    terms: int = 0
+    """For a part of a `Combined`, the most terms that a side may have: a power of two."""
 
     @property
     def columns(self) -> int:

@@ -42,6 +42,10 @@ def launch(problem: Problem, target: Target, mirrors: bool = False) -> Launch:
     config = configure(problem, target)
     if mirrors:
         config = mirroring(config, problem)
+    return launch_with(config, problem, target)
+
+
+def launch_with(config: Config, problem: Problem, target: Target) -> Launch:
     depth = _depth(problem, config, target)
     layers = ceil_div(max(problem.k, 1), depth)
     most_columns = _most_columns(config, depth, target)
