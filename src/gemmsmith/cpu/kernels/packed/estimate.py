@@ -11,8 +11,8 @@ from gemmsmith.tracer import ceil_div, round_up
 
 # Cycles of bookkeeping.
 PER_LAUNCH, PER_PRODUCT, PER_STRIP = 2000, 200, 50
-PER_MIRRORED = 20
-"""Cycles to transpose a vector of sums, and to store it far from the last."""
+PER_TRANSPOSED, SCATTERED_BYTES = 6, 5
+"""Cycles to transpose a register of sums, and the bytes of their image stored in one cycle."""
 
 
 def cycles(problem: Problem, config: Config, layers: int, most_columns: int) -> float:
@@ -22,8 +22,7 @@ def cycles(problem: Problem, config: Config, layers: int, most_columns: int) -> 
     if config.mirrors:
         # The squares on the diagonal are multiplied whole, and by narrow tiles.
         work *= min(1, 0.5 + config.lanes / problem.n)
-        mirrored = problem.m * problem.n / (2 * config.lanes) * config.multiplier.registers
-        work += mirrored * PER_MIRRORED
+        work += _mirroring(problem, config)
         column_blocks = ceil_div(column_blocks + 1, 2)
     work += _packing(problem, config, column_blocks) + _writing(problem, config) + PER_PRODUCT
     return problem.batch_count * work + PER_LAUNCH
@@ -36,6 +35,11 @@ def _multiplying(problem: Problem, config: Config, layers: int) -> float:
     narrow_tiles = -vectors % config.vectors
     words = ceil_div(problem.k, config.multiplier.depth)
     return rows * (vectors + narrow_tiles / 3) * (words * config.multiplier.cycles + 2 * layers)
+
+
+def _mirroring(problem: Problem, config: Config) -> float:
+    transposing = PER_TRANSPOSED * config.multiplier.registers / config.lanes
+    return problem.m * problem.n / 2 * (transposing + problem.out.dtype.itemsize / SCATTERED_BYTES)
 
 
 def _packing(problem: Problem, config: Config, column_blocks: int) -> float:

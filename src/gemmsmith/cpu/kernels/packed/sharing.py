@@ -87,7 +87,7 @@ def blocks_of(task: Task, config: Config, division: Division, batch: Product) ->
             whole = batch.item(panel_set // division.column_blocks)
             column_block = panel_set % division.column_blocks
             if config.mirrors:
-                j, n = _triangle_span(column_block, division, batch.n, config.columns)
+                j, n = _triangle_span(column_block, division, batch.n, config.lanes)
                 below, m = _span(row_block, division.row_blocks, batch.m - j, config.group)
                 i = j + below
             else:
@@ -131,15 +131,15 @@ def _span(index: Value, count: Index, length: Value, tile: int) -> tuple[Value, 
     return start, stop - start
 
 
-def _triangle_span(index: Value, division: Division, side: Value, tile: int) -> tuple[Value, Value]:
+def _triangle_span(index: Value, division: Division, side: Value, unit: int) -> tuple[Value, Value]:
     """Runs of a lower triangle's columns with equal areas, as far as the widest allowed permits."""
-    tiles, count = ceil_div(side, tile), division.column_blocks
+    units, count = ceil_div(side, unit), division.column_blocks
 
     def start_of(run: Value) -> Value:
         later = count - run
         rest = side.to(float64) * sqrt(later.to(float64) / count.to(float64))
-        even = (side - rest.to(int64) + tile // 2) // tile
-        return minimum(maximum(even, tiles - later * (division.widest // tile)) * tile, side)
+        even = (side - rest.to(int64) + unit // 2) // unit
+        return minimum(maximum(even, units - later * (division.widest // unit)) * unit, side)
 
     start = start_of(index)
     return start, select(index + 1 < count, start_of(index + 1), side) - start
