@@ -11,6 +11,8 @@ from gemmsmith.forks import postponed as _forks_postponed
 if TYPE_CHECKING:
     from gemmsmith.api import grouped_matmul as grouped_matmul
     from gemmsmith.api import matmul as matmul
+    from gemmsmith.contractions import einsum as einsum
+    from gemmsmith.contractions import tensordot as tensordot
     from gemmsmith.plans import Plan as Plan
     from gemmsmith.plans import plan as plan
     from gemmsmith.precision import Levels as Levels
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "matmul": "api",
     "grouped_matmul": "api",
+    "einsum": "contractions",
+    "tensordot": "contractions",
     "plan": "plans",
     "Plan": "plans",
     "Levels": "precision",
@@ -48,6 +52,8 @@ def _load(module: str) -> Any:
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return _load(name)
+    if name == "transpose":  # opt_einsum asks its back end for one.
+        return _load("contractions.views").transpose
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(_load(_HOMES[name]), name)

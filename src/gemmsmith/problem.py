@@ -316,5 +316,32 @@ class Combined(Problem):
         return Combined(**vars(blocks), parts=(Part(whole, whole, whole),), adds=adds)
 
 
+class Axis(NamedTuple):
+    """An index of a contraction: its length, and the strides of `a`, `b` and `out` along it."""
+
+    size: int
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contraction(Problem):
+    """A batch of dot products whose K has any number of axes. `m` and `n` are 1.
+
+    So every axis of the result is in the batch, and those along which `a` or `b` stays put are
+    what a product calls columns and rows. The epilogue has no inputs.
+    """
+
+    summed: tuple[Axis, ...] = ()
+    """The axes of K, the slowest first."""
+    is_unary: bool = False
+    """Whether the terms are the elements of `a` alone. `b` is then never read."""
+
+    @property
+    def kept(self) -> tuple[Axis, ...]:
+        """The axes of the result, the slowest first."""
+        strides = zip(*(layout.batch_strides for layout in self.layouts), strict=True)
+        return tuple(map(Axis, self.batch, strides))
+
+
 class Unsupported(ValueError):
     """A family or a device cannot serve a problem. The message is the reason."""

@@ -76,12 +76,12 @@ def test_dask_tasks_in_greenlets_and_real_threads():
 import gevent.monkey
 gevent.monkey.patch_all()
 import gemmsmith as gs
-from gemmsmith.large.lazy import _single_threaded
+from gemmsmith.large.lazy import single_threaded
 sys.setswitchinterval(1e-5)
 
 def tasks():
     for _ in range(20000):
-        with _single_threaded:
+        with single_threaded:
             assert gs.get_num_threads() == 1
 
 threads = [gevent.get_hub().threadpool.spawn(tasks) for _ in range(3)]

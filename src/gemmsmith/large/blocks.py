@@ -80,7 +80,7 @@ class Arithmetic:
     def check_kernel(self, a: Any, b: Any) -> None:
         """Raise if no kernel would multiply blocks of these shapes and types. None is compiled."""
         libraries = (arrays.NUMPY, arrays.NUMPY, None, None, None, None)
-        values, views = (a, b, None, 1, 0, None), (_view(a), _view(b), None, None, None, None)
+        values, views = (a, b, None, 1, 0, None), (view_of(a), view_of(b), None, None, None, None)
         preparation.describe(self._summing(), values, libraries, views, None)
 
     def finish(self, sums: Sums, out: Block, terms: Sequence[Any]) -> None:
@@ -117,7 +117,7 @@ class Blocked:
     """
 
     def __init__(self, options: Options, values: Sequence[Any], epilogue: Any) -> None:
-        views = [_view(value) if is_array(value) else None for value in values]
+        views = [view_of(value) if is_array(value) else None for value in values]
         a, b = views[A], views[B]
         if a is None or b is None:
             raise ValueError("matmul: an operand has no dimensions; pass an array")
@@ -193,7 +193,7 @@ def _padded(x: Any, rank: int) -> Any:
     return x[(None,) * (rank - x.ndim)] if x.ndim < rank else x
 
 
-def _view(x: Any) -> arrays.View:
+def view_of(x: Any) -> arrays.View:
     dtype, shape = dtypes.of(x.dtype), tuple(map(int, x.shape))
     strides = arrays.dense_strides(shape, list(range(len(shape))), dtype.itemsize)
     return arrays.View(0, shape, strides, dtype, swapped=not x.dtype.isnative)

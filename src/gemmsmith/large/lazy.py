@@ -40,7 +40,7 @@ def multiply(options: Options, values: Sequence[Any], epilogue: Any) -> Any:
             "a lazy product cannot fill an out that is not a Dask array: use result.store(out), "
             "unless an operand's blocks are read from out"
         )
-    a, b, out, *terms = values = [_lazy(x, name_of(i)) for i, x in enumerate(values)]
+    a, b, out, *terms = values = [as_lazy(x, name_of(i)) for i, x in enumerate(values)]
     product = Blocked(options, values, epilogue)
     a, b, chunks = _unified(*product.operands(a, b), product.shape, options.reproducible)
     if options.kernel is not None:
@@ -121,7 +121,7 @@ def _block(array: Any, index: tuple[int, ...]) -> Any:
     return TaskRef((array.name, *(i % n for i, n in zip(index, array.numblocks, strict=True))))
 
 
-def _lazy(value: Any, name: str) -> Any:
+def as_lazy(value: Any, name: str) -> Any:
     if value is None or is_number(value):
         return value
     if isinstance(value, Encoded):
@@ -179,13 +179,13 @@ def _multiply(
     arithmetic: Arithmetic, shape: tuple[int, ...], a: Block, b: Block, old: Any, *terms: Any
 ) -> Block:
     out = _new_block(arithmetic, shape, old)
-    with _single_threaded():
+    with single_threaded():
         arithmetic.multiply(a, b, out, terms)
     return out
 
 
 def _accumulate(arithmetic: Arithmetic, earlier: Sums | None, *operands: Block) -> Sums:
-    with _single_threaded():
+    with single_threaded():
         total = arithmetic.accumulate(operands[0], operands[1], earlier, out=None)
         for a, b in zip(operands[2::2], operands[3::2], strict=True):
             arithmetic.accumulate(a, b, total, out=total)
@@ -203,7 +203,7 @@ def _finish(
     if arithmetic.is_bare and total[0].shape == shape:
         return total[0]
     out = _new_block(arithmetic, shape, old)
-    with _single_threaded():
+    with single_threaded():
         arithmetic.finish(total, out, terms)
     return out
 
@@ -214,7 +214,7 @@ def _new_block(arithmetic: Arithmetic, shape: tuple[int, ...], old: Block | None
 
 
 @contextmanager
-def _single_threaded() -> Iterator[None]:
+def single_threaded() -> Iterator[None]:
     """Dask gives each core a task, so while any task runs, a product takes one thread."""
     with forks.exclusive():
         _earlier_limits.append(cpu.exchange_limit(1))

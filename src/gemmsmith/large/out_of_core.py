@@ -53,7 +53,7 @@ def multiply(
         raise ValueError("several elements of out share memory: pass an out that is not broadcast")
 
     must_wait = product.arithmetic.may_refuse and values[OUT] is not None
-    target = _scratch(out) if must_wait or _is_read(out, [a, b, *terms]) else out
+    target = scratch(out) if must_wait or is_read(out, [a, b, *terms]) else out
     if target is not out and adopted[BETA]:
         mappings.copy(product.aligned(target), product.aligned(out))
     if out.size:
@@ -144,7 +144,7 @@ class Tiles:
         self._place, self._tile = (), None
 
 
-def _is_read(out: Block, inputs: list[Any]) -> bool:
+def is_read(out: Block, inputs: list[Any]) -> bool:
     def is_changed(x: Block) -> bool:
         views = arrays.NUMPY.view(out), arrays.NUMPY.view(x)
         lenders = arrays.NUMPY.lender(out), arrays.NUMPY.lender(x)
@@ -154,7 +154,7 @@ def _is_read(out: Block, inputs: list[Any]) -> bool:
     return any(is_changed(x) for x in inputs if isinstance(x, np.ndarray))
 
 
-def _scratch(out: Block) -> Block:
+def scratch(out: Block) -> Block:
     """Room for a result that cannot yet be written: a nameless file, if `out` is a large one."""
     owner = mappings.root(out)
     if owner is None or out.nbytes <= mappings.STRIP_BYTES:

@@ -62,13 +62,13 @@ def choose(
     a, b, out = views[A], views[B], views[OUT]
     assert a is not None and b is not None
     dtype, out_dtype = (
-        _requested("dtype", options.dtype),
-        _requested("out_dtype", options.out_dtype),
+        requested("dtype", options.dtype),
+        requested("out_dtype", options.out_dtype),
     )
     common = dtype or _promoted(library, a.dtype, b.dtype)
     natural = dtype or _activations(a, b) or common
     for index, view in enumerate((a, b)):
-        _check_cast(f"input {index}", view.dtype, common, options.casting, view.swapped)
+        check_cast(f"ufunc 'matmul' input {index}", view.dtype, common, options.casting, view.swapped)
     if out is not None and out_dtype not in (None, out.dtype):
         raise TypeError(f"out holds {out.dtype}, but out_dtype is {out_dtype}: give one of them")
 
@@ -78,7 +78,7 @@ def choose(
     fuser = Fuser(precision.acc.register, natural, out_dtype, types)
     if given is not None:
         stored = (out and out.dtype) or out_dtype or given.acc.memory
-        _check_memory(given, a.dtype, b.dtype, stored)
+        check_memory(given, a.dtype, b.dtype, stored)
         if out_dtype is None and stored is not fuser(values, epilogue).default_result:
             fuser = replace(fuser, out_dtype=stored)
     # A Precision that stores its accumulator as it is orders every integer step to wrap in it.
@@ -92,8 +92,9 @@ def choose(
     fusion = fuser(values, epilogue)
 
     if out is not None and fuser.out_dtype is None:
-        _check_cast("output", fusion.default_result, out.dtype, options.casting, out.swapped)
-    return given or _storing(precision, fusion.epilogue.result), fuser, fusion
+        what = "ufunc 'matmul' output"
+        check_cast(what, fusion.default_result, out.dtype, options.casting, out.swapped)
+    return given or storing(precision, fusion.epilogue.result), fuser, fusion
 
 
 def _is_floating(dtype: DType) -> bool:
@@ -110,7 +111,7 @@ def _reach(k: int, precision: Precision, may_wrap: bool) -> int:
     return (1 << (k * greatest(precision.lhs) * greatest(precision.rhs)).bit_length()) - 1
 
 
-def _requested(name: str, spec: Any) -> DType | None:
+def requested(name: str, spec: Any) -> DType | None:
     if spec is None:
         return None
     dtype = dtypes.of(spec)
@@ -145,11 +146,11 @@ def _strict(a: DType, b: DType, out: DType, natural: DType) -> Precision:
 
 
 @lru_cache(maxsize=256)
-def _storing(precision: Precision, result: DType) -> Precision:
+def storing(precision: Precision, result: DType) -> Precision:
     return replace(precision, acc=Levels(result, result, precision.acc.register))
 
 
-def _check_memory(given: Precision, a: DType, b: DType, stored: DType) -> None:
+def check_memory(given: Precision, a: DType, b: DType, stored: DType) -> None:
     for level, array, dtype in (("lhs", "a", a), ("rhs", "b", b), ("acc", "the result", stored)):
         if (memory := getattr(given, level).memory) is not dtype:
             raise TypeError(
@@ -157,7 +158,7 @@ def _check_memory(given: Precision, a: DType, b: DType, stored: DType) -> None:
             )
 
 
-def _check_cast(what: str, source: DType, target: DType, casting: Any, swapped: bool) -> None:
+def check_cast(what: str, source: DType, target: DType, casting: Any, swapped: bool) -> None:
     if source is target:
         allowed = casting != "no" or not swapped
     elif casting == "same_kind":
@@ -171,6 +172,6 @@ def _check_cast(what: str, source: DType, target: DType, casting: Any, swapped: 
         allowed = casting == "unsafe"
     if not allowed:
         raise TypeError(
-            f"Cannot cast ufunc 'matmul' {what} from {source} to {target} with casting rule "
+            f"Cannot cast {what} from {source} to {target} with casting rule "
             f"{casting!r}: use another type, or a looser `casting`"
         )

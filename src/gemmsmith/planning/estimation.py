@@ -84,7 +84,7 @@ class Estimated(Executable):
         return f"{self._estimating.source()}\n{self._finishing.source()}"
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int = 0) -> Any:
-        _owner, address = _workspace(self._sums, stream)
+        _owner, address = workspace(self._sums, stream)
         own, shared = addresses[: self._place], addresses[self._place :]  # such as groups' sizes
         report = self._estimating.run((own[A], own[B], address, *shared), (), stream)
         if dtype := self._must_fit:
@@ -143,7 +143,7 @@ def _largest(array: np.ndarray, dtype: DType) -> int:
     return int(max(-low, high))
 
 
-def _workspace(view: View, stream: int) -> tuple[Any, int]:
+def workspace(view: View, stream: int) -> tuple[Any, int]:
     """What keeps the memory for a view alive, and its address."""
     if view.device == HOST:
         array = np.empty(view.extent[1] + 16, np.uint8)

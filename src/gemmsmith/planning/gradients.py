@@ -95,7 +95,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
-        a, b, alpha, bias = (_as_tensor(y, grad.device) if x is None else x for x, y in pairs)
+        a, b, alpha, bias = (as_tensor(y, grad.device) if x is None else x for x, y in pairs)
         *needed, needs_alpha, needs_bias = ctx.needs_input_grad[3:]
         product = ctx.multiply(a, b) if ctx.epilogue or needs_alpha else None
         if ctx.epilogue:
@@ -111,7 +111,7 @@ class _Product(torch.autograd.Function):
         )
 
 
-def _as_tensor(term: Any, device: torch.device) -> Any:
+def as_tensor(term: Any, device: torch.device) -> Any:
     """An array as a tensor, and a number or None as it is."""
     if isinstance(term, Encoded):
         weight: Any = term

@@ -60,8 +60,8 @@ def check(options: Options, values: Sequence[Any], epilogue: Any) -> None:
 
 def multiply(options: Options, values: Sequence[Any]) -> Any:
     a, b, out = (getattr(x, "array", x) for x in (values[A], values[B], values[OUT]))
-    if _is_borrowed(out):  # NumPy would not notice two mappings of one file.
-        a, b = (x.copy() if _is_borrowed(x) else x for x in (a, b))
+    if is_borrowed(out):  # NumPy would not notice two mappings of one file.
+        a, b = (x.copy() if is_borrowed(x) else x for x in (a, b))
     # An override is shown only the keywords that the caller used.
     keywords = {
         name: value
@@ -77,5 +77,5 @@ def multiply(options: Options, values: Sequence[Any]) -> Any:
         return numpy_matmul(a, b, **keywords)
 
 
-def _is_borrowed(x: Any) -> bool:
+def is_borrowed(x: Any) -> bool:
     return isinstance(x, np.ndarray) and NUMPY.lender(x) is not None

@@ -68,7 +68,7 @@ def describe(
         raise TypeError(f"{name} must be a plain array: only operands may be packed or quantised")
     home = _home(views)
     geometry = shapes.measure(a, b, out, options.axes)
-    library = _result_library(libraries)
+    library = result_library(libraries[:OUT])
     precision, fuser, fusion = elements.choose(
         options, library, views, geometry.k, values, epilogue
     )
@@ -148,9 +148,9 @@ def _array(views: Sequence[View | None], values: Sequence[Any], position: int) -
     return views[position]
 
 
-def _result_library(libraries: Sequence[Library | None]) -> Library:
+def result_library(libraries: Sequence[Library | None]) -> Library:
     """That of the operands. A NumPy array or a list gives way to any other array."""
-    plain = [x for x in libraries[:OUT] if x is not None and x is not arrays.ENCODED]
+    plain = [x for x in libraries if x is not None and x is not arrays.ENCODED]
     if not plain:
         raise TypeError("both operands are packed or quantised: one must be a plain array")
     return next((x for x in plain if x is not arrays.NUMPY), arrays.NUMPY)
@@ -178,6 +178,10 @@ def _new_result(
         strides = geometry.result_strides(str(order), dtype.itemsize)
     else:
         strides = arrays.dense_strides(shape, list(range(len(shape))), dtype.itemsize)
+    return unallocated(shape, strides, dtype, device)
+
+
+def unallocated(shape: shapes.Shape, strides: shapes.Shape, dtype: Any, device: str) -> View:
     # It has no address yet, so it is given the least aligned one that an allocator may return.
     size = max(math.prod(shape), 1) * dtype.itemsize
     address = MAX_ALIGNMENT

@@ -8,10 +8,12 @@ from operator import itemgetter
 from typing import Any
 
 from gemmsmith import arrays
+from gemmsmith.arrays import Library
 from gemmsmith.planning import estimation
 from gemmsmith.planning.options import EXTRAS, OUT, A, B
 from gemmsmith.planning.preparation import Prepared
 from gemmsmith.problem import HOST, Layout
+from gemmsmith.schedule import Backend
 
 _UNUSED: Any = None
 
@@ -29,7 +31,7 @@ class Call:
         library, result = prepared.library, prepared.result
         self._pick = itemgetter(*prepared.positions)
         self._run = _launcher(prepared)
-        self._stream = _stream_getter(prepared)
+        self._stream = stream_getter(prepared.libraries, result.device)
         self._address = library.address
         self._pick_numbers = itemgetter(*(i for i, x in enumerate(prepared.views) if not x))
         self._last = self._pick_numbers(values), prepared.scalars
@@ -109,9 +111,9 @@ def _is_like(layout: Layout, other: Layout) -> bool:
     return replace(layout, place=other.place) == other
 
 
-def _stream_getter(prepared: Prepared) -> Callable[[], int]:
-    owners = {x for x in prepared.libraries if x is not None and x.has_streams}
-    if prepared.result.device == HOST or not owners:
+def stream_getter(libraries: Sequence[Library | None], home: str) -> Callable[[], int]:
+    owners = {x for x in libraries if x is not None and x.has_streams}
+    if home == HOST or not owners:
         return int  # int() is 0, the default stream
     if len(owners) > 1:
         names = " and ".join(sorted(library.name for library in owners))
@@ -119,24 +121,28 @@ def _stream_getter(prepared: Prepared) -> Callable[[], int]:
             f"{names} arrays on a GPU follow different streams: convert them to one library, "
             "which from_dlpack does without a copy"
         )
-    return owners.pop().stream_getter(prepared.device)
+    return owners.pop().stream_getter(home)
 
 
-def _launcher(prepared: Prepared) -> Callable[[Sequence[int], Sequence[Any], int], Any]:
+def _launcher(prepared: Prepared) -> estimation.Run:
     run = estimation.checking(prepared.executable.run, prepared.problem, prepared.views)
     if 0 in prepared.result.shape:
         return lambda addresses, scalars, stream: None
-    libraries = [x for x in prepared.libraries if x and x is not arrays.ENCODED]
-    if prepared.result.device == HOST or all(library.has_streams for library in libraries):
-        return run
+    return in_order(run, prepared.libraries, prepared.result.device, prepared.executable.backend)
 
-    synchronize = prepared.executable.backend.synchronize
+
+def in_order(
+    run: estimation.Run, libraries: Sequence[Library | None], home: str, backend: Backend
+) -> estimation.Run:
+    """`run`, in its turn with whatever else the libraries do to their arrays."""
+    if home == HOST or all(x.has_streams for x in libraries if x and x is not arrays.ENCODED):
+        return run
 
     def run_and_wait(addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
         # A library with no stream to join may read the result, or free an operand, at any time.
         if stream:
-            synchronize(0)
+            backend.synchronize(0)
         run(addresses, scalars, stream)
-        synchronize(stream)
+        backend.synchronize(stream)
 
     return run_and_wait

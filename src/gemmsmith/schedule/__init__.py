@@ -2,6 +2,7 @@
 
 steps     a schedule: launches in stages, and the workspace that holds their temporaries
 protocols what a family, a rewrite and a back end are
+axes      a contraction's axes, and the plain products in them
 rewrites  ways to turn a problem into others
 choice    which family serves, and by which of its schedules
 """

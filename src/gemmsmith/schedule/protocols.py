@@ -70,6 +70,8 @@ class Backend(ABC):
     machine: Machine
     families: Sequence[Family]
     unknown_kernel = "no GPU kernel is called {!r}"
+    serves_contractions = False
+    """Whether `prepare` takes a `Contraction`. If not, it is given plain products."""
 
     @abstractmethod
     def add(self, problem: Sum) -> Schedule:

@@ -1,0 +1,210 @@
+"""A contraction that is ready for any arrays with the signatures that it was made from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gemmsmith import arrays, backends
+from gemmsmith.arrays import Library, View
+from gemmsmith.contractions import arithmetic, order, steps
+from gemmsmith.contractions.network import Network, Step, Tensor
+from gemmsmith.contractions.steps import Served
+from gemmsmith.contractions.subscripts import Equation
+from gemmsmith.dtypes import DType, uint8
+from gemmsmith.planning import estimation, preparation
+from gemmsmith.planning.options import Options
+from gemmsmith.planning.ready_call import in_order, stream_getter
+from gemmsmith.planning.shapes import is_fortran_ordered
+from gemmsmith.problem import HOST, MAX_ALIGNMENT, Place, Temporary
+from gemmsmith.schedule.steps import ALIGNMENT
+from gemmsmith.tracer import round_up
+
+SLICE_BYTES = 1 << 20
+"""Intermediates of this size stay in the caches of a CPU, from one step to the next."""
+
+Moves = tuple[tuple[int, int], ...]
+"""For a, b and out: which of the call's addresses each is counted from, and its distance."""
+
+
+class Call:
+    """Its arrays are the operands and then `out`, which may be None."""
+
+    def __init__(
+        self, equation: Equation, options: Options, optimize: str | order.Path, values: Sequence[Any]
+    ) -> None:
+        libraries, (*views, out) = preparation.views_of(values)
+        operands = [view for view in views if view]
+        self.equation, self._libraries, self._views = equation, libraries, operands
+        self.needs_gradient = any(view.needs_gradient for view in (*operands, out) if view)
+        self._home = home = _home(operands, out)
+        device = backends.for_arrays(home, options.device)
+        library = preparation.result_library(libraries[:-1])
+        if out and arrays.overlaps_itself(out):
+            raise ValueError("several elements of out share memory: pass one that is not broadcast")
+
+        sizes = equation.sizes([view.shape for view in operands], out and out.shape)
+        terms = math.prod(size for label, size in sizes.items() if label not in equation.output)
+        network = Network(sizes, arithmetic.choose(options, library, operands, out, terms), options)
+        pairs = order.pairs(*equation, sizes, optimize, options.reproducible)
+        tensors = list(map(Tensor.of, range(len(operands)), operands, equation.inputs))
+        if not terms:  # Every sum is empty, whatever the operands hold.
+            empty = {min(x for x in sizes if not sizes[x] and x not in equation.output): 0}
+            tensors = [tensor._replace(strides=empty) for tensor in tensors[:2]]
+            pairs = [(0, 1)] * (len(tensors) - 1)
+        earlier, last = network.steps(tensors, equation.output, pairs)
+        self.result = result = out or _new_result(network, library, equation, operands, last)
+        final = Step(last, Tensor.of(len(operands), result, equation.output))
+
+        shares_address = len(operands) == 2 and operands[0].address == operands[1].address
+        self.steps: list[Served] = []
+        if 0 not in result.shape:
+            self.steps = list(_served(network, [*earlier, final], shares_address, device, home))
+        self._starts, self._workspace_bytes = _lay_out(self.steps)
+        self._ones = list({x: 0 for step in self.steps for x in step.places if type(x) is DType})
+        self._runs = [(step.run, self._moves(step)) for step in self.steps]
+        self._stream = stream_getter(libraries, home)
+        is_direct = len(self._runs) == 1 and self._runs[0][1] == ((0, 0), (1, 0), (2, 0))
+        run = self._runs[0][0] if is_direct and len(operands) == 2 else self._run_all
+        self._run = in_order(run, libraries, home, backends.named(device))
+        if out is None:
+            like = values[libraries.index(library)]
+            self._allocate, self._address = library.allocator(result, like), library.address
+            self.finish = library.finisher(result, like)
+        self.library = library
+
+    def into_new(self, addresses: list[Any]) -> Any:
+        """The result, before `finish`."""
+        result = self._allocate()
+        addresses[-1] = self._address(result)
+        self._run(addresses, (), self._stream())
+        return result
+
+    def into(self, values: Sequence[Any], addresses: list[Any]) -> None:
+        library = self._libraries[-1]
+        assert library is not None
+        library.claim(values[-1])
+        self._run(addresses, (), self._stream())
+
+    def unclobbered(self, values: Sequence[Any], addresses: list[Any]) -> list[Any] | None:
+        """If writing `out` would change an operand, the values with a copy in its place."""
+        *libraries, out_library = (library for library in self._libraries if library)
+        out = self.result._replace(address=addresses[-1])
+        out_lender = out_library.lender(values[-1]) if self._home == HOST else None
+        found, (out_start, out_end) = list(values), out.extent
+        for i, (library, view) in enumerate(zip(libraries, self._views, strict=True)):
+            start, end = view.extent
+            is_near = out_start - end < addresses[i] - out.address < out_end - start
+            lender = None if out_lender is None else library.lender(values[i])
+            if is_near or lender is not None:
+                view = view._replace(address=addresses[i])
+                if (is_near and arrays.overlaps(view, out)) or (
+                    lender is not None and arrays.aliased(out, view, (out_lender, lender))
+                ):
+                    found[i] = library.copy(values[i])
+        return found if any(x is not y for x, y in zip(found, values, strict=True)) else None
+
+    def _moves(self, step: Served) -> Moves:
+        """The workspace's address follows those of the arrays, and then come the ones."""
+        workspace = len(self._libraries)
+
+        def move(place: Place | DType) -> tuple[int, int]:
+            if isinstance(place, DType):
+                return workspace + 1 + self._ones.index(place), 0
+            if isinstance(place.buffer, Temporary):
+                return workspace, self._starts[place.buffer] + place.offset
+            return place.buffer, place.offset
+
+        return tuple(map(move, step.places))
+
+    def _run_all(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
+        workspace, release = _workspace(self._workspace_bytes, self._home, stream)
+        ones = [_one(dtype, self._home) for dtype in self._ones]
+        starts = [*addresses, workspace, *[address for _, address in ones]]
+        for run, ((a, i), (b, j), (out, k)) in self._runs:
+            run((starts[a] + i, starts[b] + j, starts[out] + k), scalars, stream)
+        release()
+
+
+def _home(operands: Sequence[View], out: View | None) -> str:
+    devices = dict.fromkeys(view.device for view in (*operands, out) if view)
+    if len(devices) > 1:
+        raise ValueError(f"the arrays are on {' and '.join(devices)}: move them to one device")
+    return operands[0].device
+
+
+def _new_result(
+    network: Network,
+    library: Library,
+    equation: Equation,
+    operands: Sequence[View],
+    last: Sequence[Tensor],
+) -> View:
+    labels, layout = equation.output, network.options.order
+    slowest_first = list(range(len(labels)))
+    if layout == "F" or (layout == "A" and all(map(is_fortran_ordered, operands))):
+        slowest_first.reverse()
+    elif layout == "K":
+        easiest = network.order(last, labels)
+        places = [axis for axis, label in enumerate(labels) if label in easiest]
+        for place, label in zip(places, easiest, strict=True):
+            slowest_first[place] = labels.index(label)
+    if not library.is_strided:
+        slowest_first.sort()
+    shape, dtype = tuple(network.sizes[label] for label in labels), network.arithmetic.result
+    strides = arrays.dense_strides(shape, slowest_first, dtype.itemsize)
+    return preparation.unallocated(shape, strides, dtype, operands[0].device)
+
+
+def _served(
+    network: Network, whole: Sequence[Step], shares_address: bool, device: str, home: str
+) -> Iterator[Served]:
+    for step in whole:
+        yield from steps.serve(network.contraction(step, shares_address and len(whole) == 1), device, home)
+
+
+def _lay_out(served: Sequence[Served]) -> tuple[dict[Temporary, int], int]:
+    """Where each temporary starts, and the size of all. Each takes the first gap that fits it."""
+    uses: dict[Temporary, list[int]] = {}
+    for index, step in enumerate(served):
+        for place in step.places:
+            if isinstance(place, Place) and isinstance(place.buffer, Temporary):
+                uses.setdefault(place.buffer, []).append(index)
+    starts: dict[Temporary, int] = {}
+    for buffer in sorted(uses, key=lambda x: -x.nbytes):
+        first, last, start = uses[buffer][0], uses[buffer][-1], 0
+        for other in sorted(starts, key=starts.__getitem__):
+            is_alive = uses[other][0] <= last and first <= uses[other][-1]
+            if is_alive and starts[other] < start + buffer.nbytes:
+                start = max(start, round_up(starts[other] + other.nbytes, ALIGNMENT))
+        starts[buffer] = start
+    return starts, max((start + x.nbytes for x, start in starts.items()), default=0)
+
+
+def _workspace(nbytes: int, home: str, stream: int) -> tuple[int, Callable[[], Any]]:
+    """An address, and what to call when the memory is no longer needed."""
+    if not nbytes:
+        return 0, int
+    owner, address = estimation.workspace(View(0, (nbytes,), (1,), uint8, home), stream)
+    return address, lambda: owner
+
+
+@cache
+def _one(dtype: DType, home: str) -> tuple[Any, int]:
+    """What keeps the number 1 alive, and its address."""
+    ones = np.ones(2 * MAX_ALIGNMENT, dtype.numpy)
+    if home == HOST:
+        return ones, ones.ctypes.data + -ones.ctypes.data % MAX_ALIGNMENT
+    from gemmsmith.cuda.driver import memory, open_device
+    from gemmsmith.cuda.driver.device import outside_capture
+
+    device = open_device(home)
+    with device.current(), outside_capture():
+        buffer = memory.Buffer(device, ones.nbytes, device.private_stream)
+        buffer.write(ones)
+        device.synchronize(device.private_stream)
+    return buffer, buffer.address
