@@ -1,6 +1,6 @@
 """NumPy's own einsum and tensordot tests, from its wheel, run against gemmsmith.
 
-Those that sweep sizes and types compile hundreds of kernels, and run only if EVERY_NUMPY_TEST is set.
+Those that sweep sizes and types compile hundreds of kernels, and need EVERY_NUMPY_TEST=1.
 """
 
 import os

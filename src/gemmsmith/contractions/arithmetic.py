@@ -1,4 +1,4 @@
-"""The types of a contraction's steps. Nothing is rounded to less than the accumulator in between."""
+"""The types of a contraction's steps. Intermediates have the accumulator's."""
 
 from __future__ import annotations
 

@@ -25,8 +25,10 @@ class Blocks:
     arithmetic: Arithmetic
 
     @staticmethod
-    def of(request: Request, equation: Equation, values: Sequence[Any]) -> tuple[Blocks, dict[int, int]]:
-        """It checks the call, of whose arrays it reads only shapes and types, and gives its sizes."""
+    def of(
+        request: Request, equation: Equation, values: Sequence[Any]
+    ) -> tuple[Blocks, dict[int, int]]:
+        """It checks the call and gives its sizes, reading only shapes and types."""
         operands = [view_of(x) for x in values[:-1]]
         out = None if values[-1] is None else view_of(values[-1])
         sizes = equation.sizes([x.shape for x in operands], out and out.shape)

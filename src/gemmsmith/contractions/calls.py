@@ -39,7 +39,8 @@ class Request(NamedTuple):
 
     @property
     def options(self) -> Options:
-        return Options(**dict(zip(self._fields[2:], self[2:], strict=True))).checked()
+        keywords: dict[str, Any] = dict(zip(self._fields[2:], self[2:], strict=True))
+        return Options(**keywords).checked()
 
     def equation(self, operands: Sequence[Any]) -> Equation:
         return equation_of(self.subscripts, tuple(tuple(map(int, np.shape(x))) for x in operands))

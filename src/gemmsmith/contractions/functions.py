@@ -52,7 +52,17 @@ def einsum(
         raise ValueError("einsum: give at least one operand after the subscripts")
     search = "auto" if optimize is True else frozen(optimize)
     # The fields of Request.
-    request = (subscripts, search, dtype, casting, order, out_dtype, precision, reproducible, device)
+    request = (
+        subscripts,
+        search,
+        dtype,
+        casting,
+        order,
+        out_dtype,
+        precision,
+        reproducible,
+        device,
+    )
     if dynamo.is_tracing():
         return dynamo.outside_graph(_contract, request, values)
     result = repeat(request, values)

@@ -30,7 +30,9 @@ def record(
 
 class _Contraction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Any, contract: Contract, equation: Equation, *operands: Any) -> Any:
+    def forward(
+        ctx: Any, compute: Any, contract: Contract, equation: Equation, *operands: Any
+    ) -> Any:
         ctx.contract, ctx.equation = contract, equation
         ctx.save_for_backward(*(x if torch.is_tensor(x) else None for x in operands))
         ctx.constants = [None if torch.is_tensor(x) else x for x in operands]

@@ -16,7 +16,7 @@ from dask.core import flatten
 from gemmsmith.contractions import order, views
 from gemmsmith.contractions.blocks import Blocks
 from gemmsmith.contractions.calls import Request
-from gemmsmith.contractions.subscripts import Equation
+from gemmsmith.contractions.subscripts import Equation, Labels
 from gemmsmith.large.blocks import Block
 from gemmsmith.large.lazy import as_lazy, single_threaded
 
@@ -26,7 +26,9 @@ PARTS_AT_ONCE = 4
 def contract(request: Request, values: Sequence[Any]) -> Any:
     *given, out = values
     if not (out is None or isinstance(out, da.Array)):
-        raise TypeError("a lazy contraction cannot fill an out that is not a Dask array: use .store")
+        raise TypeError(
+            "a lazy contraction cannot fill an out that is not a Dask array: use .store"
+        )
     arrays = (np.asarray(x) if np.isscalar(x) else x for x in given)
     operands = [as_lazy(x, f"operand {position}") for position, x in enumerate(arrays)]
     equation = request.equation(operands)
@@ -61,7 +63,14 @@ def _summed(blocks: Blocks, equation: Equation, operands: list[Any]) -> Any:
     add, meta = partial(_add, blocks), np.empty((0,) * rank, dtype)
     axes = tuple(range(rank, parts.ndim))
     return da.reduction(
-        parts, _same, add, axes, dtype=dtype, split_every=PARTS_AT_ONCE, concatenate=False, meta=meta
+        parts,
+        _same,
+        add,
+        axes,
+        dtype=dtype,
+        split_every=PARTS_AT_ONCE,
+        concatenate=False,
+        meta=meta,
     )
 
 
@@ -71,7 +80,8 @@ def _blockwise(
     """If sums are cut, their parts lie along axes that follow those of the result."""
     sizes = equation.sizes([x.shape for x in operands])
     summed = tuple(sorted(set(sizes) - set(equation.output)))
-    inputs, arguments = [], []
+    inputs: list[Labels] = []
+    arguments: list[Any] = []
     for labels, x in zip(equation.inputs, operands, strict=True):
         distinct = tuple(dict.fromkeys(labels))
         x = views.rearranged(Equation((labels,), distinct), x)

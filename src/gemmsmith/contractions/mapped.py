@@ -64,7 +64,7 @@ def _contract_tiles(
     labels = [*equation.output, *sorted(set(sizes) - set(equation.output))]
     tile = _choose_tile(blocks, equation, sizes, [*operands, out])
     *sources, target = (
-        Tiles(x, tuple(map(labels.index, own)))
+        Tiles(x[None], (0, *map(labels.index, own)))  # An array with no axes has no tiles.
         for x, own in zip((*operands, out), (*equation.inputs, equation.output), strict=True)
     )
 
@@ -74,9 +74,9 @@ def _contract_tiles(
 
     depths = list(windows(labels[out.ndim :]))
     for window in windows(equation.output):
-        result, total = target.load(window, needs_values=False), None
+        result, total = target.load(window, needs_values=False)[0, ...], None
         for depth in depths:
-            own = [source.load(window + depth) for source in sources]
+            own = [source.load(window + depth)[0, ...] for source in sources]
             if len(depths) == 1:
                 blocks.whole(equation, own, result)
             else:

@@ -10,7 +10,7 @@ from gemmsmith.contractions.subscripts import Equation, Labels
 
 Path = tuple[tuple[int, ...], ...]
 """As NumPy's: each step takes these places from the list of operands, and appends its result."""
-Pairs = list[tuple[int, int]]
+Pairs = list[tuple[int, ...]]
 """The operands are numbered from 0, and each pair's result takes the next number."""
 
 
@@ -27,7 +27,7 @@ def frozen(optimize: Any) -> str | Path:
         if isinstance(first, str) and len(rest) == 1 and isinstance(rest[0], int | float):
             return first
     raise TypeError(
-        f"optimize must be a bool, the name of a search or a path from einsum_path, not {optimize!r}"
+        f"optimize must be a bool, a search's name or a path from einsum_path, not {optimize!r}"
     )
 
 
@@ -49,7 +49,9 @@ def pairs(
     if reproducible:  # Neither a size nor the rank of an ellipsis may have a say.
         optimize, sizes = "greedy", {label: 2 for label in sizes if label >= 0}
     symbols = {label: get_symbol(number) for number, label in enumerate(sorted(sizes))}
-    *terms, result = (frozenset(symbols[x] for x in own if x in symbols) for own in (*inputs, output))
+    *terms, result = (
+        frozenset(symbols[x] for x in own if x in symbols) for own in (*inputs, output)
+    )
     lengths = {symbol: max(sizes[label], 1) for label, symbol in symbols.items()}
     path = paths.get_path_fn(optimize)(terms, result, lengths, None)
     return _in_pairs(path, len(inputs))
@@ -80,5 +82,7 @@ def _in_pairs(path: Sequence[Sequence[int]], count: int) -> Pairs:
             first = count + len(found) - 1
         waiting.append(first)
     if len(waiting) != 1:
-        raise ValueError(f"einsum: the path leaves {len(waiting)} operands, where it should leave one")
+        raise ValueError(
+            f"einsum: the path leaves {len(waiting)} operands, where it should leave one"
+        )
     return found

@@ -35,7 +35,11 @@ class Call:
     """Its arrays are the operands and then `out`, which may be None."""
 
     def __init__(
-        self, equation: Equation, options: Options, optimize: str | order.Path, values: Sequence[Any]
+        self,
+        equation: Equation,
+        options: Options,
+        optimize: str | order.Path,
+        values: Sequence[Any],
     ) -> None:
         libraries, (*views, out) = preparation.views_of(values)
         operands = [view for view in views if view]
@@ -164,7 +168,9 @@ def _served(
     network: Network, whole: Sequence[Step], shares_address: bool, device: str, home: str
 ) -> Iterator[Served]:
     for step in whole:
-        yield from steps.serve(network.contraction(step, shares_address and len(whole) == 1), device, home)
+        yield from steps.serve(
+            network.contraction(step, shares_address and len(whole) == 1), device, home
+        )
 
 
 def _lay_out(served: Sequence[Served]) -> tuple[dict[Temporary, int], int]:

@@ -45,7 +45,9 @@ def serve(step: Contraction, device: str, home: str) -> Iterator[Served]:
 
 def _served(problem: Problem, device: str, home: str) -> Served:
     places = tuple(layout.place for layout in problem.layouts)
-    problem = problem.with_layouts([replace(x, place=Place(i)) for i, x in enumerate(problem.layouts)])
+    problem = problem.with_layouts(
+        [replace(x, place=Place(i)) for i, x in enumerate(problem.layouts)]
+    )
 
     def prepare(problem: Problem, kernel: str | None) -> Executable:
         if problem.epilogue.needs_estimate:

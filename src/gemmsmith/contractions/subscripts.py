@@ -44,7 +44,9 @@ class Equation(NamedTuple):
                     )
         if out is not None:
             shape = tuple(sizes[label] for label in self.output)
-            if len(out) != len(shape) or any(x not in (1, y) for x, y in zip(shape, out, strict=True)):
+            if len(out) != len(shape) or any(
+                x not in (1, y) for x, y in zip(shape, out, strict=True)
+            ):
                 raise ValueError(f"einsum: out has shape {out}, but the result has {shape}")
             sizes.update(zip(self.output, out, strict=True))
         return sizes
@@ -55,7 +57,9 @@ class Equation(NamedTuple):
         if len(labels) > len(LETTERS):
             raise ValueError(f"einsum: NumPy has letters for only {len(LETTERS)} indices")
         letters = dict(zip(labels, LETTERS, strict=False))
-        *inputs, output = ("".join(map(letters.__getitem__, x)) for x in (*self.inputs, self.output))
+        *inputs, output = (
+            "".join(map(letters.__getitem__, x)) for x in (*self.inputs, self.output)
+        )
         return f"{','.join(inputs)}->{output}"
 
 
@@ -75,7 +79,7 @@ def parse(text: str, ranks: Sequence[int]) -> Equation:
     terms = left.split(",")
     if len(terms) != len(ranks):
         raise ValueError(
-            f"einsum: {text!r} has subscripts for {len(terms)} operands, but {len(ranks)} were given"
+            f"einsum: {text!r} is for {len(terms)} operands, but {len(ranks)} were given"
         )
     inputs = []
     for position, (term, rank) in enumerate(zip(terms, ranks, strict=True)):
@@ -115,8 +119,12 @@ class Pairing(NamedTuple):
         if not isinstance(axes, Iterable) or getattr(axes, "ndim", 1) == 0:
             return Pairing(operator.index(axes))
         if len(both := tuple(axes)) != 2:
-            raise ValueError(f"tensordot: axes must be a number, or one entry for each operand: {axes}")
-        left, right = (tuple(map(operator.index, x if isinstance(x, Iterable) else (x,))) for x in both)
+            raise ValueError(
+                f"tensordot: axes must be a number, or one entry for each operand: {axes}"
+            )
+        left, right = (
+            tuple(map(operator.index, x if isinstance(x, Iterable) else (x,))) for x in both
+        )
         return Pairing((left, right))
 
     def equation(self, a: Shape, b: Shape) -> Equation:
@@ -167,7 +175,7 @@ def _split(term: str) -> tuple[Labels, bool, Labels]:
     before, dots, after = (part.replace(" ", "") for part in term.partition("..."))
     if stray := re.search("[^a-zA-Z]", before + after):
         raise ValueError(
-            f"einsum: invalid subscript {stray[0]!r} in {term!r}: use letters, and at most one '...'"
+            f"einsum: invalid subscript {stray[0]!r} in {term!r}: use letters, and one '...'"
         )
     return tuple(map(LETTERS.index, before)), bool(dots), tuple(map(LETTERS.index, after))
 

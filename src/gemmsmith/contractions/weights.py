@@ -21,7 +21,9 @@ def contract(equation: Equation, options: Options, operands: Sequence[Any], out:
     weight, x = operands[position], operands[1 - position]
     x = x if hasattr(x, "shape") else np.asarray(x)
     theirs, own, output = equation.inputs[position], equation.inputs[1 - position], equation.output
-    sizes = equation.sizes([tuple(np.shape(y)) for y in operands], None if out is None else out.shape)
+    sizes = equation.sizes(
+        [tuple(np.shape(y)) for y in operands], None if out is None else out.shape
+    )
 
     *batch, summed, column = theirs
     if summed in output:

@@ -68,7 +68,9 @@ def choose(
     common = dtype or _promoted(library, a.dtype, b.dtype)
     natural = dtype or _activations(a, b) or common
     for index, view in enumerate((a, b)):
-        check_cast(f"ufunc 'matmul' input {index}", view.dtype, common, options.casting, view.swapped)
+        check_cast(
+            f"ufunc 'matmul' input {index}", view.dtype, common, options.casting, view.swapped
+        )
     if out is not None and out_dtype not in (None, out.dtype):
         raise TypeError(f"out holds {out.dtype}, but out_dtype is {out_dtype}: give one of them")
 

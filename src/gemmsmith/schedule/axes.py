@@ -131,7 +131,9 @@ def with_copies(
                 nbytes *= size
         target = Layout(Place(Temporary("copy", nbytes)), source.dtype, (), 0, 0)
         copies.append(with_axes(copying(source, target), moves, ()))
-        problem = problem.with_layouts([target if i == side else x for i, x in enumerate(problem.layouts)])
+        problem = problem.with_layouts(
+            [target if i == side else x for i, x in enumerate(problem.layouts)]
+        )
     return copies, with_axes(replace(problem, shares_address=False), axes[:rank], axes[rank:])
 
 
