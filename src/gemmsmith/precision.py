@@ -11,7 +11,6 @@ import numpy as np
 from gemmsmith import dtypes
 from gemmsmith.dtypes import DType
 
-MODES = ("strict", "tf32", "tf32x3", "flex32", "int8", "fast")
 
 
 @dataclass(frozen=True, init=False)

@@ -11,6 +11,7 @@ import typer
 
 from gemmsmith.bench.contenders import version
 from gemmsmith.cli import bench, cache, check, explain, info, interrupts, multiply, tune
+from gemmsmith.hosts import running
 
 USER_ERRORS = ValueError, TypeError, OverflowError, OSError, MemoryError, RuntimeError, ImportError
 
@@ -42,6 +43,11 @@ for command in (
     cache.cache,
 ):
     app.command()(command)
+
+
+@app.command(help=running.SUMMARY, context_settings={"ignore_unknown_options": True}, add_help_option=False)
+def run(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    running.main(arguments or [])
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ParamSpec
 
-from gemmsmith.dtypes import DType
+from gemmsmith.dtypes import DType, int64
 from gemmsmith.tracer.builder import Builder, Dialect, TraceError, active, builder
 from gemmsmith.tracer.conversions import convert
 from gemmsmith.tracer.ir import GLOBAL, VOID, Function, Op, Type, remove_dead
@@ -93,6 +93,17 @@ def subroutine(body: Callable[P, None]) -> Callable[P, None]:
         caller.emit("call", VOID, *passed, function=caller.subroutines[key])
 
     return call
+
+
+def callback(body: Callable[[], None]) -> Value:
+    """The address of a further function, which declares its own parameters (CPU only)."""
+    caller = builder()
+    with tracing("callback", caller.dialect) as function:
+        builder().subroutines = caller.subroutines
+        body()
+    function.name += f"_{len(caller.subroutines)}"
+    caller.subroutines[body] = function
+    return Value(caller.emit("address", Type(int64), function=function))
 
 
 def native(

@@ -33,6 +33,7 @@ TF32) are only moved, selected and converted: arithmetic is on float32, float64 
 | test | condition | | Leaves the `while` if false |
 | if | condition | | `blocks` are the two branches |
 | call | arguments | function | Runs another `Function` |
+| address | | function | Another `Function`'s, as int64 |
 | return | x | | The last operation of a function that has a result |
 | native | any | name pure | An LLVM intrinsic or a PTX instruction |
 

@@ -23,7 +23,7 @@ Body = Callable[[], None]
 """Declares a function's parameters and traces its statements."""
 
 _ENTRY = "gemmsmith_kernel"
-_SOURCES = ("cpu", "tiles", "tracer", "epilogue", "quant", "dtypes", "math", "planning.repeating")
+_SOURCES = ("cpu", "tiles", "tracer", "epilogue", "quant", "dtypes", "math", "planning.repeating", "hosts")
 
 # LLVM's context is not thread-safe, and a child must not inherit it in the middle of a change.
 _using_llvm = forks.exclusive

@@ -27,6 +27,8 @@ INSTRUCTIONS = {
     "call": "call {type} {0.name}({rest})",
     # Empty assembly, through which LLVM can neither see a value nor move a load or another pin.
     "pin": 'call {type} asm sideeffect "", "={register},0"({0})',
+    # The address of a word that all of a module's functions share.
+    "static": "ptrtoint ptr @gemmsmith_writable to i64",
     "mask_bits": "bitcast {0} to {type}",
 }
 _NARROW = {float16: "half", bfloat16: "bfloat"}
@@ -133,11 +135,16 @@ class _FunctionWriter(Writer):
         self.begin(end)
 
     def subroutine(self, op: Op, *args: Typed) -> None:
-        function = op.attrs["function"]
+        self.do(f"call void {self._defined(op.attrs['function'])}({', '.join(map(str, args))})")
+
+    def address(self, op: Op) -> Typed:
+        return self.let("i64", f"ptrtoint ptr {self._defined(op.attrs['function'])} to i64")
+
+    def _defined(self, function: Function) -> str:
         if function not in self.module.functions:
             text = _FunctionWriter(self.module).define(function, "internal")
             self.module.functions[function] = text
-        self.do(f'call void @"{function.name}"({", ".join(map(str, args))})')
+        return f'@"{function.name}"'
 
 
 def _bitcast(out: Writer, op: Op, x: Typed) -> Typed:
@@ -203,4 +210,5 @@ _RULES: dict[str, Callable] = {
     "while": _FunctionWriter.loop_while,
     "if": _FunctionWriter.branch,
     "call": _FunctionWriter.subroutine,
+    "address": _FunctionWriter.address,
 }

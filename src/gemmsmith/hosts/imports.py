@@ -1,0 +1,87 @@
+"""Call a function once a host has been imported, without importing it.
+
+A script may set its BLAS's threads before it imports NumPy, and may never import PyTorch.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_NEEDED_BY_HOOKS = ("numpy", "torch", "ml_dtypes", "gemmsmith")
+"""No hook can be set while one of these is half imported."""
+
+
+class _Depth(threading.local):
+    imports = 0
+
+
+class Watcher:
+    """A finder that finds nothing of its own, and notices when the modules above have run."""
+
+    def __init__(self, notify: Callable[[], None]) -> None:
+        self._notify, self._depth = notify, _Depth()
+
+    def start(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path = [self, *sys.meta_path]  # Another thread may be going through the list.
+
+    def stop(self) -> None:
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _NEEDED_BY_HOOKS and not name.startswith("gemmsmith."):
+            return None
+        finders = sys.meta_path
+        for finder in finders[finders.index(self) + 1 :] if self in finders else ():
+            if spec := finder.find_spec(name, path, target):
+                if spec.loader is not None:
+                    spec.loader = _Loader(spec, self)  # type: ignore[assignment]
+                return spec
+        return None
+
+    def run(self, work: Callable[[], None]) -> None:
+        """Do the work, and then notify, unless this is within other such work."""
+        self._depth.imports += 1
+        try:
+            work()
+            if self._depth.imports == 1:
+                self._notify()
+        finally:
+            self._depth.imports -= 1
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec, watcher: Watcher) -> None:
+        self._spec, self._loader, self._watcher = spec, spec.loader, watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        loader: Any = self._loader
+        module.__loader__ = self._spec.loader = loader
+
+        def execute() -> None:
+            _running.add(self._spec.name)
+            try:
+                loader.exec_module(module)
+            finally:
+                _running.discard(self._spec.name)
+
+        self._watcher.run(execute)
+
+
+_running: set[str] = set()
+
+
+def is_imported(name: str) -> bool:
+    return sys.modules.get(name) is not None and name not in _running

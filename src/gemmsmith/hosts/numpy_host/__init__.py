@@ -1,0 +1,15 @@
+"""The hooks in NumPy.
+
+loops      native code in place of the loops of `matmul`, `matvec`, `vecmat` and `vecdot`
+ufuncs     its Python side
+gate       native code in front of `dot`, `inner`, `tensordot` and `einsum`
+routes     its Python side
+functions  how those four read their arguments and lay out their results
+tally      counts for the report
+flags      floating-point exceptions
+state      the words that Python and native code share
+"""
+
+from gemmsmith.hosts.numpy_host.hooks import NumpyHooks
+
+__all__ = ["NumpyHooks"]

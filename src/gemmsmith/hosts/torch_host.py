@@ -1,0 +1,172 @@
+"""The hooks in PyTorch: CPU kernels in its dispatcher, which backward passes reach too."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections import defaultdict
+from functools import lru_cache, partial
+from time import perf_counter_ns
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import gemmsmith
+from gemmsmith import cpu
+from gemmsmith.hosts import faults, report, settings, verdicts
+from gemmsmith.hosts.report import Cost, Counts, Kind
+from gemmsmith.hosts.settings import Settings
+from gemmsmith.hosts.verdicts import Sizes
+
+MOST_KINDS = 8192
+_RANKS = {"mm": (2, 2), "bmm": (3, 3), "dot": (1, 1)}
+_WITH_ADDEND = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
+"""`mv` is made of `addmv`. `@`, `linear`, `einsum` and the like are made of all these."""
+_FORMS = ["mm.out", "bmm.out", *_RANKS, *(x + y for x in _WITH_ADDEND for y in ("", ".out", "_"))]
+_TYPES = "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split()
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class _Verdict(NamedTuple):
+    is_ours: bool
+    theirs: Kind
+    ours: Kind
+    shape: tuple[int, ...] = ()
+
+
+class TorchHooks:
+    def __init__(self) -> None:
+        if not hasattr(torch.library, "get_kernel"):
+            raise RuntimeError("that needs version 2.9")
+        self._library: Any = None
+        self._kernels: list[_Kernel] = []
+        self.is_on = False
+        self.costs: dict[Kind, list[int]] = defaultdict(lambda: [0, 0])
+        # Dynamo must not compile a kernel that it meets between two graphs, nor what that calls.
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(_Kernel.__call__.__code__, skip)
+        cpu.share_openmp(torch._C.__file__)
+
+    def apply(self, chosen: Settings | None) -> None:
+        self.is_on = chosen is not None
+        if self.is_on and self._library is None:
+            self._register()
+        # The dispatcher has no lock. With other threads about, our kernels stay and pass calls on.
+        elif not self.is_on and self._library and len(sys._current_frames()) == 1:
+            self._library._destroy()
+            self._library = None
+
+    def _register(self) -> None:
+        self._library = torch.library.Library("aten", "IMPL")
+        self._kernels = [_Kernel(self, form) for form in _FORMS]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for form, kernel in zip(_FORMS, self._kernels, strict=True):
+                self._library.impl(form, kernel, "CPU", with_keyset=True, allow_override=True)
+
+    def counts(self) -> Counts:
+        return {kind: Cost(*cost) for kind, cost in self.costs.copy().items()}
+
+    def clear(self) -> None:
+        self.costs.clear()
+
+
+class _Kernel:
+    def __init__(self, hooks: TorchHooks, form: str) -> None:
+        self._hooks, self._name = hooks, form.removesuffix(".out").removesuffix("_")
+        self._original = torch.library.get_kernel(f"aten::{form}", "CPU").call_boxed
+        self._has_addend, self._is_in_place = self._name in _WITH_ADDEND, form.endswith("_")
+
+    def __call__(self, keys: Any, *tensors: Any, **keywords: Any) -> Any:
+        if not self._hooks.is_on:
+            return self._original(keys, *tensors, **keywords)
+        a, b, start = tensors[-2], tensors[-1], perf_counter_ns()
+        if type(a) in _PLAIN and type(b) in _PLAIN:
+            verdict = _judged(self._name, a.dtype, a.shape, b.shape, settings.current)
+        else:
+            verdict = _verdict(False, self._name, "any", "subclasses")
+        kind = verdict.theirs
+        if verdict.is_ours and self._is_possible(verdict.shape, *tensors, **keywords):
+            ours = partial(self._compute, *tensors, **keywords)
+            theirs = partial(self._original, keys, *tensors, **keywords)
+            result, is_ours = faults.attempt(ours, theirs, "torch", writes=False)
+            kind = verdict.ours if is_ours else kind
+        else:
+            result = self._original(keys, *tensors, **keywords)
+
+        costs = self._hooks.costs
+        if len(costs) >= MOST_KINDS and kind not in costs:
+            kind = kind._replace(shape=report.OTHER_SHAPES)
+        cost, elapsed = costs[kind], perf_counter_ns() - start
+        cost[0] += 1
+        cost[1] += elapsed
+        return result
+
+    def _is_possible(
+        self, shape: tuple[int, ...], *tensors: Any, alpha: Any = 1, beta: Any = 1, out: Any = None
+    ) -> bool:
+        """PyTorch keeps every call that it would refuse or warn of, and any that is being traced."""
+        every, dtype = tensors if out is None else (*tensors, out), tensors[-1].dtype
+        for x in every:
+            if type(x) not in _PLAIN or x.dtype != dtype or not x.is_cpu or _has_names(x):
+                return False
+        if out is not None and out.shape != shape and out.numel():
+            return False
+        if self._has_addend:
+            own = tensors[0].shape
+            pairs = zip(own[::-1], shape[::-1], strict=False)
+            fits = len(own) <= len(shape) and all(x in (1, y) for x, y in pairs)
+            if not (own == shape if self._is_in_place else fits):
+                return False
+        scalars = (int, float, complex)[: 1 + dtype.is_floating_point + 2 * dtype.is_complex]
+        # With an alpha of 0, PyTorch does not read the operands.
+        is_usual = type(alpha) in scalars and type(beta) in scalars and alpha != 0
+        return is_usual and not _is_watched()
+
+    def _compute(self, *tensors: Any, alpha: Any = 1, beta: Any = 1, out: Any = None) -> Any:
+        """Into a new tensor, so that a failure or an interruption leaves the program's as it was."""
+        precision, reproducible, _ = settings.current
+        with torch.no_grad():
+            bias = tensors[0] if self._has_addend and beta != 0 else None
+            result = gemmsmith.matmul(
+                *tensors[-2:],
+                order="C",
+                alpha=alpha,
+                bias=bias if bias is None or beta == 1 else bias * beta,
+                precision=precision,
+                reproducible=reproducible,
+            )
+            if (target := tensors[0] if self._is_in_place else out) is None:
+                return result
+            return (target if target.numel() else target.resize_(result.shape)).copy_(result)
+
+
+def _has_names(x: Any) -> bool:
+    return hasattr(x, "has_names") and x.has_names()
+
+
+def _is_watched() -> bool:
+    from gemmsmith.arrays.torch_tensors import is_watched
+
+    return is_watched() or torch.autograd.forward_ad._current_level >= 0
+
+
+@lru_cache(maxsize=1024)
+def _judged(name: str, dtype: Any, a: Any, b: Any, chosen: Settings) -> _Verdict:
+    type_name = str(dtype).removeprefix("torch.")
+    (*batch, m, k) = a if len(a) > 1 else (1, *(a or (1,)))
+    (*other_batch, depth, n) = b if len(b) > 1 else (*(b or (1,)), 1)
+    is_valid = (len(a), len(b)) == (_RANKS | _WITH_ADDEND)[name] and (batch, k) == (other_batch, depth)
+    number = np.dtype(type_name if type_name in _TYPES and type_name != "bfloat16" else "e").num
+    sizes = Sizes(number, batch[0] if batch else 1, m, n, k)
+    is_ours = (is_valid and type_name in _TYPES and sizes.work > 0) and (
+        chosen.everything or verdicts.beats_torch(sizes, type_name, chosen.permits_fewer)
+    )
+    verdict = _verdict(is_ours, name, type_name, report.shape_of(*sizes[1:]))
+    return verdict._replace(shape=(*a[:-1], *b[1:][-1:]))
+
+
+def _verdict(is_ours: bool, name: str, dtype: str, shape: str) -> _Verdict:
+    return _Verdict(is_ours, *(Kind(f"torch.{name}", dtype, shape, x) for x in ("PyTorch", report.US)))

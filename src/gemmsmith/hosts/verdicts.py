@@ -1,0 +1,81 @@
+"""The fixed estimate of whether we would beat NumPy on a product.
+
+The same functions judge Python's integers and the kernel language's, so they only compare,
+multiply, and join with `&` and `|`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+def _numbers(letters: str) -> int:
+    return sum(1 << np.dtype(letter).num for letter in letters)
+
+
+_BLAS, _COMPLEX, _HALF = _numbers("fdFD"), _numbers("FD"), _numbers("e")
+_BOOL, _INTEGERS = _numbers("?"), _numbers("bBhHiIlLqQ")
+OURS = _BLAS | _HALF | _BOOL | _INTEGERS
+"""A bit for the number of each of NumPy's types that we multiply."""
+
+
+class Sizes(NamedTuple):
+    number: Any
+    """NumPy's, for the result's type."""
+    batch: Any
+    m: Any
+    n: Any
+    k: Any
+
+    @property
+    def work(self) -> Any:
+        return self.batch * self.m * self.n * self.k
+
+    def is_of(self, types: int) -> Any:
+        return types >> self.number & 1 != 0
+
+
+def is_ours(dtype: np.dtype[Any]) -> bool:
+    return 0 <= dtype.num < 64 and bool(OURS >> dtype.num & 1) and dtype.metadata is None
+
+
+def is_possible(x: Sizes) -> Any:
+    return x.is_of(OURS) & (x.work != 0)
+
+
+def is_favoured(x: Sizes, permits_fewer: Any) -> Any:
+    """Beside `matmul` and `dot`, which call a BLAS once for each matrix, or else a plain loop."""
+    plain = x.is_of(_INTEGERS | _BOOL) & (x.work >= 12_000) | x.is_of(_HALF) & (x.work >= 2_000)
+    return plain | x.is_of(_BLAS) & _beats_blas(x, permits_fewer)
+
+
+def _beats_blas(x: Sizes, permits_fewer: Any) -> Any:
+    each = x.m * x.n * x.k
+    many_small = (x.batch >= 128) & (each <= 32**3)
+    few_rows = ((x.m <= 16) & (x.m > 1) | (x.n <= 16) & (x.n > 1)) & (each >= 1 << 21)
+    fewer = permits_fewer & (x.m >= 2048) & (x.n >= 2048) & (x.k >= 2048)
+    return many_small | few_rows | fewer
+
+
+def beats_dots(x: Sizes) -> bool:
+    """Beside `dot` and `inner` of more than two axes, which find each element by one dot."""
+    return x.work >= 100_000 or x.m * x.n >= 4_000
+
+
+def beats_copies(x: Sizes, copied: int) -> bool:
+    """Beside `tensordot`, which first copies so many elements to make matrices of its operands."""
+    return copied >= 30_000 and x.work <= 512 * copied
+
+
+def beats_einsum(x: Sizes, operands: int) -> bool:
+    """Beside `einsum`'s loop over every value of every index."""
+    return x.k > 1 and x.work >= (100_000 if operands == 2 else 30_000)
+
+
+def beats_torch(x: Sizes, dtype: str, permits_fewer: bool) -> bool:
+    """Beside PyTorch's kernels. Our way through Python costs as much as a product of about 50³."""
+    if x.is_of(_BLAS):
+        return x.work >= 1 << 19 and bool(_beats_blas(x, permits_fewer))
+    return x.work >= 1 << 16
