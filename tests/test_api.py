@@ -193,7 +193,7 @@ REFUSED = [
     ({"out_dtype": "float32"}, TypeError, "out holds float64"),
     ({"casting": "some"}, ValueError, "casting must be one of"),
     ({"order": "Z"}, ValueError, "order must be one of"),
-    ({"precision": "fast"}, ValueError, "'strict', 'tf32'"),
+    ({"precision": "quick"}, ValueError, "'strict', 'tf32'"),
     ({"precision": ["tf32"]}, TypeError, "precision must be one of"),
     ({"reproducible": "no"}, TypeError, "True or False"),
     ({"device": "gpu"}, ValueError, "unknown device"),

@@ -20,6 +20,7 @@ COMMON_TYPES = ("float32", "float16", "bfloat16", "int8", "float64")
 TARGETS = [(device, kernel) for device in DEVICES for kernel in (None, *families(device))]
 # Hopper's family needs sm_90. The rest are the same kernels on both GPUs.
 TARGETS = [(d, k) for d, k in TARGETS if k is None or (d == "sim:sm_90") == (k == "hopper")]
+TARGETS.remove(("cpu", "logical"))
 
 
 class Product(NamedTuple):
@@ -82,6 +83,11 @@ def test_products_agree_with_a_wider_reference(device, kernel, types):
         result, plan = check_product(a, b, out, **keywords)
         assert kernel in (None, plan.kernel)
         assert out is None or result is out
+
+
+def test_booleans_that_stop_early_agree_too():
+    for a, b, out, keywords in served("cpu", "logical", ("bool",), 8):
+        check_product(a, b, out, **keywords)
 
 
 @pytest.mark.parametrize(("device", "kernel"), TARGETS)

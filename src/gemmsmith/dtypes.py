@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+
+from gemmsmith.forks import cached_property
 
 Kind = Literal["bool", "int", "uint", "float", "complex"]
 

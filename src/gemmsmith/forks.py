@@ -6,13 +6,16 @@ being imported or LLVM's, would stay held there for ever.
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from _thread import RLock
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
 from weakref import WeakSet
+
+T = TypeVar("T")
 
 # One lock a thread, so that threads never wait here for each other.
 _locks: WeakSet[Any] = WeakSet()
@@ -41,6 +44,14 @@ def exclusive() -> Iterator[None]:
     """A block that one thread runs at a time, and in which no other can fork."""
     with postponed(), _only_one:
         yield
+
+
+class cached_property(functools.cached_property[T]):  # noqa: TID251
+    """With no lock. In Python 3.11 all instances share one, which a fork can catch held."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()
 
 
 def _stop_others() -> None:

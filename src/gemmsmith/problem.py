@@ -6,12 +6,12 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import count
 from typing import NamedTuple, Protocol, Self
 
 from gemmsmith.dtypes import DType
 from gemmsmith.epilogue import Epilogue
+from gemmsmith.forks import cached_property
 from gemmsmith.precision import Precision
 
 HOST = "cpu"

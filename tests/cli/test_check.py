@@ -87,7 +87,7 @@ def test_a_hang_a_crash_and_a_wrong_result_leave_the_rest_to_run(command, monkey
 def test_every_family_is_given_work_that_it_accepts(device):
     """Planning alone, at the sizes of a real device."""
     families = trials.families_of(device)
-    series = list(trials.series("cpu", families, ["float16"]))
+    series = list(trials.series("cpu", families, ["float16", "bool"]))
     for each in series, list(trials.huge_series("cpu", families)):
         served = set()
         for trial in (trial for listed in each for trial in listed):

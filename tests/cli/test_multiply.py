@@ -104,7 +104,7 @@ def test_bad_files(command, spoil, message):
     [
         ("--memory lots", "such as 512MB"),
         ("--memory 512", "at least 32MB"),
-        ("--precision fast", "precision must be one of"),
+        ("--precision quick", "precision must be one of"),
         ("--kernel fast", "no kernel 'fast'"),
         ("--out-dtype bfloat16", "no name for bfloat16"),
         ("-o nowhere/c.npy", "no folder nowhere"),

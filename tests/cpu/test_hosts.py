@@ -81,7 +81,7 @@ sys.setswitchinterval(1e-5)
 
 def tasks():
     for _ in range(20000):
-        with _single_threaded:
+        with _single_threaded():
             assert gs.get_num_threads() == 1
 
 threads = [gevent.get_hub().threadpool.spawn(tasks) for _ in range(3)]

@@ -66,7 +66,7 @@ def test_a_temporary_has_room_only_while_it_is_used():
 
     def stage(source, target):
         a, out = (replace(problem.a, place=Place(x)) for x in (source, target))
-        return (naive.schedules(replace(problem, a=a, out=out), None)[0].launches[0],)
+        return (naive.schedules(replace(problem, a=a, out=out), Cpu().machine)[0].launches[0],)
 
     workspace = Workspace(
         (stage(0, first), stage(first, second), stage(second, 2), stage(0, third))

@@ -118,7 +118,7 @@ def test_layers_that_are_left_alone_are_reported():
     ("keywords", "message"),
     [
         ({"quantize": "q3"}, "q3"),
-        ({"precision": "fast"}, "precision must be"),
+        ({"precision": "quick"}, "precision must be"),
         ({"skip": ["tail"]}, "names no module"),
         ({"quantize": "q8_0"}, "mlp.2: .*NaN"),
     ],

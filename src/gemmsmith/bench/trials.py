@@ -127,7 +127,8 @@ def series(device: str, families: Sequence[str], types: Sequence[str]) -> Iterat
 def huge_series(device: str, families: Sequence[str]) -> Iterator[list[Trial]]:
     for family in families:
         for shape in _shapes(HUGE_SHAPES, family) if family != AUTOMATIC else ():
-            case = from_shape(shape, group="huge", dtype=dtypes.float16, b_layout="col")
+            dtype = dtypes.bool_ if family == "logical" else dtypes.float16
+            case = from_shape(shape, group="huge", dtype=dtype, b_layout="col")
             yield [Trial(device, family, case)]
 
 

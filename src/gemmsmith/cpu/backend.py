@@ -6,7 +6,7 @@ import ctypes
 import math
 from array import array
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -33,6 +33,7 @@ from gemmsmith.cpu.runtime.pool import own_scratch
 from gemmsmith.cpu.runtime.program import PRODUCTS_WITH_GIL, Frame, Program, head, trace
 from gemmsmith.cpu.target import Target, host
 from gemmsmith.cpu.threads import get_num_threads
+from gemmsmith.forks import cached_property
 from gemmsmith.problem import Problem, Result, Sum, Unsupported
 from gemmsmith.schedule import Backend, Choice, Executable, Family, Schedule, UserKernel, Workspace
 from gemmsmith.schedule.choice import choose
@@ -77,7 +78,8 @@ class Cpu(Backend):
 
     def standing_for(self, problem: Problem, kernel: str | None) -> tuple[Problem, Any]:
         """The problem for which this one's schedule is chosen, and the family if that is known."""
-        brief = None if kernel else brevity.standing_for(problem, self.machine)
+        may_be_brief = not kernel and direct.FAMILY in self.families_for(problem)
+        brief = brevity.standing_for(problem, self.machine) if may_be_brief else None
         return (brief, BRIEF) if brief else (rounded(problem), kernel)
 
     def _plan(self, problem: Problem, kernel: Any, is_rounded: bool = True) -> Planned:

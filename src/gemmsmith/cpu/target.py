@@ -7,12 +7,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from gemmsmith import forks
+from gemmsmith.forks import cached_property
 
 KIB = 1024
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 from gemmsmith.dtypes import DType
 from gemmsmith.epilogue.operations import OPERATIONS, fixed_power
 from gemmsmith.epilogue.unwrapping import unwrap
+from gemmsmith.forks import cached_property
 from gemmsmith.tracer import Value
 
 

@@ -12,7 +12,6 @@ import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import dask.array as da
@@ -23,6 +22,7 @@ from dask.task_spec import Task, TaskRef
 
 from gemmsmith import backends, cpu, forks
 from gemmsmith.epilogue import is_number
+from gemmsmith.forks import cached_property
 from gemmsmith.large.blocks import Arithmetic, Block, Blocked, Sums, is_array
 from gemmsmith.planning.options import BETA, OUT, Options, name_of
 from gemmsmith.problem import HOST, Encoded

@@ -15,11 +15,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from gemmsmith import dtypes
 from gemmsmith.dtypes import DType, float16, float32, int8, uint8, uint32
+from gemmsmith.forks import cached_property
 from gemmsmith.tracer import Index, Value, ceil_div, round_up
 
 PANEL = 16

@@ -1,8 +1,8 @@
 """A set of threads that run an instruction together."""
 
-from functools import cached_property
-
 import numpy as np
+
+from gemmsmith.forks import cached_property
 
 from .errors import Fault, Kind
 

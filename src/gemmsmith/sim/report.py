@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
+
+from gemmsmith.forks import cached_property
 
 from .parser import Kernel
 

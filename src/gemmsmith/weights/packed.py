@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from gemmsmith import dtypes
 from gemmsmith.cpu.kernels.packed.prepacked import STORED_WORDS, PanelEncoding, padded_size
 from gemmsmith.cpu.kernels.packed.tiling import panel_shape
 from gemmsmith.cpu.target import host
+from gemmsmith.forks import cached_property
 from gemmsmith.problem import HOST, Encoded, Storage
 from gemmsmith.weights import transfers
 

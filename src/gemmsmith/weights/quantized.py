@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from gemmsmith import backends, dtypes
 from gemmsmith.arrays import adopt
 from gemmsmith.cpu.kernels.quant.expansion import expand_rows
+from gemmsmith.forks import cached_property
 from gemmsmith.problem import MAX_ALIGNMENT, Encoded, Storage
 from gemmsmith.quant import PANEL, Encoding, Format
 from gemmsmith.weights import checkpoints, panels, quantizers, transfers

@@ -5,12 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, Literal
 
 from gemmsmith.cuda.driver.calls import CudaError, check, cu, initialise
 from gemmsmith.cuda.gpus import KIB, OLDEST_ARCH, Gpu
 from gemmsmith.cuda.ptx import Program
+from gemmsmith.forks import cached_property
 from gemmsmith.gpu.launch import Kernel
 
 SHARED_WITHOUT_OPT_IN = 48 * KIB

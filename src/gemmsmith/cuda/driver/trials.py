@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from gemmsmith.cuda.driver import samples
 from gemmsmith.cuda.driver.device import Device
 from gemmsmith.cuda.driver.launches import Launcher
 from gemmsmith.cuda.driver.transfers import Mirror
+from gemmsmith.forks import cached_property
 from gemmsmith.gpu.extents import extents
 from gemmsmith.gpu.kernels import naive
 from gemmsmith.problem import OUT, Problem

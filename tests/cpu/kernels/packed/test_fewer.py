@@ -15,6 +15,7 @@ from gemmsmith import dtypes
 from gemmsmith.cli import main
 from gemmsmith.cpu import target
 from gemmsmith.cpu.backend import Cpu, cpu_for
+from gemmsmith.cpu.kernels.direct import brevity
 from gemmsmith.cpu.kernels.packed import fewer
 from gemmsmith.planning import estimation
 from gemmsmith.schedule.rewrites.combining import METHOD
@@ -30,6 +31,7 @@ SHAPES = [(64, 64, 64), (131, 422, 1303), (33, 35, 34)]
 def offered(monkeypatch):
     """Small products are offered the schedules, and take several blocks."""
     monkeypatch.setattr(fewer, "SMALLEST_PART", 4)
+    monkeypatch.setattr(brevity, "CLASSES", ())
     machine = target.host()
     with target.forced(replace(machine, caches=replace(machine.caches, l2=3 << 16))):
         yield
