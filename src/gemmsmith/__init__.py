@@ -11,6 +11,10 @@ from gemmsmith.forks import postponed as _forks_postponed
 if TYPE_CHECKING:
     from gemmsmith.api import grouped_matmul as grouped_matmul
     from gemmsmith.api import matmul as matmul
+    from gemmsmith.contractions.functions import einsum as einsum
+    from gemmsmith.contractions.functions import tensordot as tensordot
+    from gemmsmith.hosts.switch import disable as disable
+    from gemmsmith.hosts.switch import enable as enable
     from gemmsmith.plans import Plan as Plan
     from gemmsmith.plans import plan as plan
     from gemmsmith.precision import Levels as Levels
@@ -25,6 +29,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "matmul": "api",
     "grouped_matmul": "api",
+    "einsum": "contractions.functions",
+    "tensordot": "contractions.functions",
+    "enable": "hosts.switch",
+    "disable": "hosts.switch",
     "plan": "plans",
     "Plan": "plans",
     "Levels": "precision",
@@ -48,6 +56,8 @@ def _load(module: str) -> Any:
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return _load(name)
+    if name == "transpose":  # opt_einsum asks its back end for one.
+        return _load("contractions.views").transpose
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(_load(_HOMES[name]), name)

@@ -12,7 +12,6 @@ from gemmsmith import dtypes
 from gemmsmith.dtypes import DType
 
 
-
 @dataclass(frozen=True, init=False)
 class Levels:
     """The type of one operand in memory, in the stage and in registers.

@@ -45,7 +45,9 @@ for command in (
     app.command()(command)
 
 
-@app.command(help=running.SUMMARY, context_settings={"ignore_unknown_options": True}, add_help_option=False)
+@app.command(
+    help=running.SUMMARY, context_settings={"ignore_unknown_options": True}, add_help_option=False
+)
 def run(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     running.main(arguments or [])
 

@@ -80,5 +80,7 @@ def _warn_once(subject: str, message: str) -> None:
     if _warned.setdefault(subject, first := object()) is first:
         try:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        except RuntimeWarning as error:  # The host's call is sound, so even -W error must not end it.
+        except (
+            RuntimeWarning
+        ) as error:  # The host's call is sound, so even -W error must not end it.
             warnings.showwarning(error, RuntimeWarning, __file__, 0)

@@ -89,7 +89,10 @@ def _run_script(script: str, names: dict[str, Any]) -> None:
     path = os.path.join(os.getcwd(), script)
     if script == "-":
         _look_first_in("")
-        path, code = "<stdin>", compile(sys.stdin.buffer.read(), "<stdin>", "exec", dont_inherit=True)
+        path, code = (
+            "<stdin>",
+            compile(sys.stdin.buffer.read(), "<stdin>", "exec", dont_inherit=True),
+        )
     elif pkgutil.get_importer(path):  # A folder or a zip file
         _look_first_in(path, always=True)
         return _run_module("__main__", alter_argv=False)
@@ -99,7 +102,9 @@ def _run_script(script: str, names: dict[str, Any]) -> None:
             content = file.read()
         compiled = pkgutil.read_code(io.BytesIO(content))
         code = compiled or compile(content, path, "exec", dont_inherit=True)
-        names["__loader__"] = (SourcelessFileLoader if compiled else SourceFileLoader)("__main__", path)
+        names["__loader__"] = (SourcelessFileLoader if compiled else SourceFileLoader)(
+            "__main__", path
+        )
     names.update(__file__=path, __cached__=None)
     exec(code, names)
 

@@ -24,7 +24,8 @@ _RANKS = {"mm": (2, 2), "bmm": (3, 3), "dot": (1, 1)}
 _WITH_ADDEND = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 """`mv` is made of `addmv`. `@`, `linear`, `einsum` and the like are made of all these."""
 _FORMS = ["mm.out", "bmm.out", *_RANKS, *(x + y for x in _WITH_ADDEND for y in ("", ".out", "_"))]
-_TYPES = "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split()
+_LETTERS = {np.dtype(x).name: x for x in "BbhilefdFD"} | {"bfloat16": "e"}
+"""The types that PyTorch multiplies, and NumPy's letter for each or for one like it."""
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -107,7 +108,7 @@ class _Kernel:
     def _is_possible(
         self, shape: tuple[int, ...], *tensors: Any, alpha: Any = 1, beta: Any = 1, out: Any = None
     ) -> bool:
-        """PyTorch keeps every call that it would refuse or warn of, and any that is being traced."""
+        """PyTorch keeps every call that it would refuse or warn of, and any that is traced."""
         every, dtype = tensors if out is None else (*tensors, out), tensors[-1].dtype
         for x in every:
             if type(x) not in _PLAIN or x.dtype != dtype or not x.is_cpu or _has_names(x):
@@ -126,7 +127,7 @@ class _Kernel:
         return is_usual and not _is_watched()
 
     def _compute(self, *tensors: Any, alpha: Any = 1, beta: Any = 1, out: Any = None) -> Any:
-        """Into a new tensor, so that a failure or an interruption leaves the program's as it was."""
+        """Into a new tensor, so that a failure or an interruption leaves the program's whole."""
         precision, reproducible, _ = settings.current
         with torch.no_grad():
             bias = tensors[0] if self._has_addend and beta != 0 else None
@@ -158,10 +159,13 @@ def _judged(name: str, dtype: Any, a: Any, b: Any, chosen: Settings) -> _Verdict
     type_name = str(dtype).removeprefix("torch.")
     (*batch, m, k) = a if len(a) > 1 else (1, *(a or (1,)))
     (*other_batch, depth, n) = b if len(b) > 1 else (*(b or (1,)), 1)
-    is_valid = (len(a), len(b)) == (_RANKS | _WITH_ADDEND)[name] and (batch, k) == (other_batch, depth)
-    number = np.dtype(type_name if type_name in _TYPES and type_name != "bfloat16" else "e").num
+    is_valid = (len(a), len(b)) == (_RANKS | _WITH_ADDEND)[name] and (batch, k) == (
+        other_batch,
+        depth,
+    )
+    number = np.dtype(_LETTERS.get(type_name, "O")).num
     sizes = Sizes(number, batch[0] if batch else 1, m, n, k)
-    is_ours = (is_valid and type_name in _TYPES and sizes.work > 0) and (
+    is_ours = (is_valid and verdicts.is_possible(sizes)) and (
         chosen.everything or verdicts.beats_torch(sizes, type_name, chosen.permits_fewer)
     )
     verdict = _verdict(is_ours, name, type_name, report.shape_of(*sizes[1:]))
@@ -169,4 +173,5 @@ def _judged(name: str, dtype: Any, a: Any, b: Any, chosen: Settings) -> _Verdict
 
 
 def _verdict(is_ours: bool, name: str, dtype: str, shape: str) -> _Verdict:
-    return _Verdict(is_ours, *(Kind(f"torch.{name}", dtype, shape, x) for x in ("PyTorch", report.US)))
+    theirs = Kind(f"torch.{name}", dtype, shape, "PyTorch")
+    return _Verdict(is_ours, theirs, theirs._replace(computed_by=report.US))

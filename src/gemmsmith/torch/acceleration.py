@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from gemmsmith import weights
-from gemmsmith.precision import MODES
+from gemmsmith.modes import MODES
 from gemmsmith.torch.expansion import Source
 from gemmsmith.torch.layers import Linear, QuantizedLinear
 

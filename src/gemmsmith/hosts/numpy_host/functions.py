@@ -1,10 +1,12 @@
-"""`dot`, `inner`, `tensordot` and `einsum`: how each reads its arguments and lays out its result."""
+"""`dot`, `inner`, `tensordot` and `einsum`: how each reads arguments and lays out its result."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import gemmsmith
 from gemmsmith.contractions.subscripts import Equation, Labels, Pairing, equation_of, from_sublists
-from gemmsmith.hosts import settings
-from gemmsmith.hosts import verdicts
+from gemmsmith.hosts import settings, verdicts
 from gemmsmith.hosts.verdicts import Sizes
 
 Array = np.ndarray[Any, Any]
@@ -24,7 +25,7 @@ class Call(NamedTuple):
     operands: Sequence[Any]
     subscripts: Any = None
     out: Any = None
-    keywords: dict[str, Any] = {}
+    keywords: Mapping[str, Any] = MappingProxyType({})
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
@@ -101,7 +102,7 @@ class Tensordot(Function):
 
 
 class Einsum(Function):
-    """NumPy's plain loop. With `optimize`, NumPy calls it, `matmul` or `tensordot` for each step."""
+    """NumPy's plain loop. With `optimize`, each step goes to that, `matmul` or `tensordot`."""
 
     name, reports_flags = "einsum", False
 
@@ -130,7 +131,7 @@ class Einsum(Function):
         return np.ndarray(shape, dtype, strides=strides)
 
     def compute(self, call: Call, equation: Equation, out: Array) -> Any:
-        keywords = call.keywords | settings.current.keywords
+        keywords = {**call.keywords, **settings.current.keywords}
         gemmsmith.einsum(call.subscripts, *call.operands, out=out, **keywords)
         return out[()] if call.out is None and not out.ndim else out
 
@@ -149,7 +150,9 @@ def sizes_of(call: Call, equation: Equation, dtype: np.dtype[Any]) -> Sizes:
     others = {label for labels in equation.inputs[1:] for label in labels}
     batch = math.prod(sizes[x] for x in equation.output if x in first and x in others)
     m, n = (math.prod(sizes[x] for x in equation.output if x not in y) for y in (others, first))
-    return Sizes(dtype.num, batch, m, n, math.prod(sizes[x] for x in sizes.keys() - equation.output))
+    return Sizes(
+        dtype.num, batch, m, n, math.prod(sizes[x] for x in sizes.keys() - equation.output)
+    )
 
 
 @lru_cache(maxsize=256)
@@ -159,7 +162,7 @@ def _result_shape(equation: Equation, shapes: tuple[Shape, ...]) -> Shape:
 
 def _is_one_axis(x: Array, labels: Labels, some: Sequence[int]) -> bool:
     axes = [labels.index(y) for y in some if y in labels and x.shape[labels.index(y)] > 1]
-    return all(x.strides[i] == x.strides[j] * x.shape[j] for i, j in zip(axes, axes[1:], strict=False))
+    return all(x.strides[i] == x.strides[j] * x.shape[j] for i, j in pairwise(axes))
 
 
 @lru_cache(maxsize=1024)
@@ -171,8 +174,12 @@ def _einsum_layout(
     every, operands, axes = (*equation.output, *summed), [], []
     for labels, (shape, strides, own_dtype) in zip(equation.inputs, layouts, strict=True):
         own = list(dict.fromkeys(labels))
-        steps = [sum(y for x, y in zip(labels, strides, strict=True) if x == label) for label in own]
-        operands.append(as_strided(np.empty(1, own_dtype), [shape[labels.index(x)] for x in own], steps))
+        steps = [
+            sum(y for x, y in zip(labels, strides, strict=True) if x == label) for label in own
+        ]
+        operands.append(
+            as_strided(np.empty(1, own_dtype), [shape[labels.index(x)] for x in own], steps)
+        )
         axes.append([own.index(x) if x in own else -1 for x in every])
     result = np.nditer(
         [*operands, None],  # type: ignore[arg-type]
@@ -180,6 +187,6 @@ def _einsum_layout(
         op_flags=[["readonly"]] * len(operands) + [["readwrite", "allocate"]],  # type: ignore[arg-type]
         op_dtypes=[None] * len(operands) + [dtype],
         order=order,
-        op_axes=[*axes, [*range(len(equation.output)), *[-1] * len(summed)]],
+        op_axes=[*axes, [*range(len(equation.output)), *[-1] * len(summed)]],  # type: ignore[list-item]
     ).operands[-1]
     return result.shape, result.strides

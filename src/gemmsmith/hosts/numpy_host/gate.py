@@ -7,10 +7,21 @@ of the arguments' types, shapes and strides.
 
 from __future__ import annotations
 
-from gemmsmith.cpu.runtime.cpython import DTYPE, DTYPE_CODES, HEADER, RANK, SHAPE, STRIDES, TYPE, call, consumed, word
+from gemmsmith.cpu.runtime.cpython import (
+    DTYPE,
+    DTYPE_CODES,
+    HEADER,
+    RANK,
+    SHAPE,
+    STRIDES,
+    TYPE,
+    call,
+    consumed,
+    word,
+)
 from gemmsmith.dtypes import int64
-from gemmsmith.hosts.numpy_host import state, tally
 from gemmsmith.hosts import verdicts
+from gemmsmith.hosts.numpy_host import state, tally
 from gemmsmith.hosts.numpy_host.state import EVERYTHING, FAVOURED, TYPES, Shared, Site
 from gemmsmith.hosts.verdicts import Sizes
 from gemmsmith.tracer import (

@@ -40,7 +40,9 @@ class NumpyHooks:
         self._table, self._promotions = tally.new_table(), _promotions()
         self._code = jit.load("numpy hooks", _export, host())
         exported = (ctypes.c_int64 * (len(LOOPS) + 1))()
-        ctypes.PYFUNCTYPE(None)(self._code.address)(ctypes.c_int64(self._shared.ctypes.data), exported)
+        ctypes.PYFUNCTYPE(None)(self._code.address)(
+            ctypes.c_int64(self._shared.ctypes.data), exported
+        )
         *self._loops, entry = exported
 
         self._routes: dict[int, Route] = {}
@@ -50,7 +52,9 @@ class NumpyHooks:
         for index, function in enumerate(FUNCTIONS, len(LOOPS)):
             stand_in = cpython.method(function.name, entry, cpython.FASTCALL | cpython.KEYWORDS)
             route = self._routes[index] = Route(function, stand_in(index))
-            original, take, judge = (id(immortal(x)) for x in (route.original, route.take, route.judge))
+            original, take, judge = (
+                id(immortal(x)) for x in (route.original, route.take, route.judge)
+            )
             self._sites[index] = Site(original, take, judge=judge, summed_axis=function.summed_axis)
         self._shared[:] = Shared(
             mode=state.OFF,
@@ -78,12 +82,12 @@ class NumpyHooks:
         self._shared[:2] = mode, chosen.permits_fewer
 
     def _switch(self, is_on: bool) -> None:
+        unwanted = np.zeros(1, np.int64)
         for site, loop, ours in zip(self._sites, LOOPS, self._loops, strict=False):
-            # NumPy notes the earlier loop before it sets ours, which may at once be called.
-            if is_on:
-                loop.exchange(ours, site.ctypes.data)
-            elif site[0]:
-                loop.exchange(int(site[0]), ctypes.addressof(earlier := ctypes.c_int64()))
+            # NumPy notes the original in the site before it sets ours, which may at once be called.
+            if is_on or site[0]:
+                earlier = unwanted if site[0] else site
+                loop.exchange(ours if is_on else int(site[0]), earlier.ctypes.data)
         for route in self._routes.values():
             route.switch(is_on)
 

@@ -6,10 +6,10 @@ hold the GIL, and it has no way to hear of an error.
 
 from __future__ import annotations
 
-from gemmsmith.cpu.runtime.cpython import call, consumed, word, TYPE
+from gemmsmith.cpu.runtime.cpython import TYPE, call, consumed, word
 from gemmsmith.dtypes import int32, int64
-from gemmsmith.hosts.numpy_host import state, tally
 from gemmsmith.hosts import verdicts
+from gemmsmith.hosts.numpy_host import state, tally
 from gemmsmith.hosts.numpy_host.state import EVERYTHING, FAVOURED, Shared, Site
 from gemmsmith.hosts.verdicts import Sizes
 from gemmsmith.tracer import (

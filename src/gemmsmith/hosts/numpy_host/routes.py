@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.cpu.runtime.cpython import immortal
-from gemmsmith.hosts import faults, settings
+from gemmsmith.hosts import faults, settings, verdicts
 from gemmsmith.hosts.numpy_host import flags, functions, gate, tally
-from gemmsmith.hosts import verdicts
 from gemmsmith.hosts.numpy_host.functions import Call, Function
 from gemmsmith.hosts.report import OTHER_SHAPES
 

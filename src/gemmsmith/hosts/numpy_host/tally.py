@@ -46,7 +46,9 @@ def read(table: np.ndarray[Any, Any]) -> Iterator[tuple[int, int, Sizes | None, 
     """For each row and side: the site, verdict, sizes, whether it is ours, calls and time."""
     for index in np.flatnonzero(table[:, _CALLS] | table[:, _CALLS + 1]).tolist():
         row = table[index].tolist()
-        site, sizes = (row[_SITE], Sizes(*row[_SIZES:_CALLS])) if index < ROWS else (index - ROWS, None)
+        site, sizes = (
+            (row[_SITE], Sizes(*row[_SIZES:_CALLS])) if index < ROWS else (index - ROWS, None)
+        )
         for side in (0, 1):
             if calls := row[_CALLS + side]:
                 yield site, row[VERDICT], sizes, bool(side), calls, row[_NANOSECONDS + side]
@@ -59,7 +61,9 @@ def mixed(key: Index, *words: Index) -> Any:
     return key
 
 
-def row_of(table: Pointer, site: Value, key: Value, sizes: Sequence[Index], is_brief: Any) -> Pointer:
+def row_of(
+    table: Pointer, site: Value, key: Value, sizes: Sequence[Index], is_brief: Any
+) -> Pointer:
     """The row with this key, which is claimed and described if it is new."""
     key = mixed(key, site) | 1
     found, probe = Variable(ROWS + site), Variable(0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -24,14 +23,12 @@ from gemmsmith.tracer import (
     Cursor,
     Index,
     Pointer,
-    Type,
     Value,
     Variable,
     constant,
     loop,
     loop_while,
     maximum,
-    native,
     otherwise,
     parameter,
     pointer_parameter,

@@ -17,7 +17,18 @@ from gemmsmith.arrays import Library, View
 from gemmsmith.arrays.overlap import is_nested
 from gemmsmith.cpu.backend import CpuExecutable
 from gemmsmith.cpu.kernels.product import scalar_format
-from gemmsmith.cpu.runtime.cpython import BASE, DATA, DTYPE, DTYPE_CODES, FLAGS, HEADER, RANK, SHAPE, STRIDES, TYPE
+from gemmsmith.cpu.runtime.cpython import (
+    BASE,
+    DATA,
+    DTYPE,
+    DTYPE_CODES,
+    FLAGS,
+    HEADER,
+    RANK,
+    SHAPE,
+    STRIDES,
+    TYPE,
+)
 from gemmsmith.epilogue import Fusion
 from gemmsmith.planning import preparation
 from gemmsmith.planning.options import ALPHA, EXTRAS, OUT, Options
