@@ -11,8 +11,10 @@ from gemmsmith.forks import postponed as _forks_postponed
 if TYPE_CHECKING:
     from gemmsmith.api import grouped_matmul as grouped_matmul
     from gemmsmith.api import matmul as matmul
-    from gemmsmith.contractions import einsum as einsum
-    from gemmsmith.contractions import tensordot as tensordot
+    from gemmsmith.contractions.functions import einsum as einsum
+    from gemmsmith.contractions.functions import tensordot as tensordot
+    from gemmsmith.hosts.switch import disable as disable
+    from gemmsmith.hosts.switch import enable as enable
     from gemmsmith.plans import Plan as Plan
     from gemmsmith.plans import plan as plan
     from gemmsmith.precision import Levels as Levels
@@ -27,8 +29,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "matmul": "api",
     "grouped_matmul": "api",
-    "einsum": "contractions",
-    "tensordot": "contractions",
+    "einsum": "contractions.functions",
+    "tensordot": "contractions.functions",
+    "enable": "hosts.switch",
+    "disable": "hosts.switch",
     "plan": "plans",
     "Plan": "plans",
     "Levels": "precision",

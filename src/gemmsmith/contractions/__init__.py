@@ -13,7 +13,3 @@ weights     those with a packed or quantised operand
 gradients   recording one in autograd
 blocks      cutting one into parts: `lazy` for Dask arrays, and `mapped` for files
 """
-
-from gemmsmith.contractions.functions import einsum, tensordot
-
-__all__ = ["einsum", "tensordot"]

@@ -6,7 +6,8 @@ import operator
 from typing import Any, NamedTuple
 
 from gemmsmith import backends
-from gemmsmith.precision import MODES, Precision
+from gemmsmith.modes import MODES
+from gemmsmith.precision import Precision
 
 # A call's arrays and numbers travel as one tuple, in this order. The extras come last.
 A, B, OUT, ALPHA, BETA, BIAS, EXTRAS = range(7)
