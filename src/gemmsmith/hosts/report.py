@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable
 from typing import NamedTuple
 
-MOST_LINES = 20
+MOST_LINES = 12
 OTHER_SHAPES = "other shapes"
 """Those that came after the bounded tables had filled."""
 US = "gemmsmith"
@@ -89,9 +89,13 @@ class Report:
 
 
 def _lines(counts: Counts) -> list[tuple[Kind, Cost]]:
-    """The longest, and the rest by operation and type, so that nothing is left out."""
-    longest = set(sorted(counts, key=lambda kind: -counts[kind].nanoseconds)[:MOST_LINES])
-    lines = _summed(counts, lambda x: x if x in longest else x._replace(shape=OTHER_SHAPES))
+    """The longest of each library's, and the rest by operation, so that nothing is left out."""
+    ranked = sorted(counts, key=lambda kind: -counts[kind].nanoseconds)
+    owners = {kind.computed_by for kind in ranked}
+    shown = {x for y in owners for x in [x for x in ranked if x.computed_by == y][:MOST_LINES]}
+    lines = _summed(
+        counts, lambda x: x if x in shown else x._replace(dtype="any", shape=OTHER_SHAPES)
+    )
     return sorted(lines.items(), key=lambda line: -line[1].nanoseconds)
 
 

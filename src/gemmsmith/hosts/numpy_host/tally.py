@@ -33,7 +33,7 @@ ROWS, _PROBES = 8192, 8
 SITES = 128
 """Each has one further row, for the shapes that find no room."""
 BRIEF_WORK = 1 << 14
-"""Briefer products may use only half of the rows, which leaves room for those that take time."""
+"""Briefer products have half of the rows, so they cannot crowd out those that take time."""
 SAMPLING = 16
 """Reading the clock would slow the host's brief products, so only one in so many is timed."""
 
@@ -67,9 +67,9 @@ def row_of(
     """The row with this key, which is claimed and described if it is new."""
     key = mixed(key, site) | 1
     found, probe = Variable(ROWS + site), Variable(0)
-    start, mask = (key.view(uint64) >> 32).to(int64), select(is_brief, ROWS // 2 - 1, ROWS - 1)
+    start, half = (key.view(uint64) >> 32).to(int64), select(is_brief, 0, ROWS // 2)
     with loop_while(lambda: probe.value < _PROBES):
-        index = start + probe.value & mask
+        index = half + (start + probe.value & ROWS // 2 - 1)
         row = table + index * _WORDS
         held = Variable(atomics.load(row))
         with when(held.value == 0):
