@@ -342,6 +342,10 @@ class Contraction(Problem):
         strides = zip(*(layout.batch_strides for layout in self.layouts), strict=True)
         return tuple(map(Axis, self.batch, strides))
 
+    def transposed(self) -> Problem:
+        summed = tuple(Axis(size, (b, a, out)) for size, (a, b, out) in self.summed)
+        return replace(super().transposed(), summed=summed)  # type: ignore[call-arg]
+
 
 class Unsupported(ValueError):
     """A family or a device cannot serve a problem. The message is the reason."""

@@ -16,9 +16,6 @@ from gemmsmith.precision import Precision
 from gemmsmith.problem import HOST, A, B, Contraction, Layout, Place, Problem
 from gemmsmith.schedule import Executable, axes
 
-SHORT_SIDE = 64
-"""A matrix with fewer rows leaves much of a GPU's tile idle."""
-
 
 class Served(NamedTuple):
     executable: Executable
@@ -28,19 +25,23 @@ class Served(NamedTuple):
 
 
 def serve(step: Contraction, device: str, home: str) -> Iterator[Served]:
-    if backends.named(device).serves_contractions and not step.epilogue.needs_estimate:
+    # Only a product has the order of reproducible sums, and an estimate of its own.
+    needs_product = step.epilogue.needs_estimate or (step.is_unary and step.has_fixed_order and step.k > 1)
+    if backends.named(device).serves_contractions and not needs_product:
         yield _served(step, device, home)
         return
-    copies, step = axes.with_copies(step, *_copies(step))
-    for whole in (*copies, step):
-        for part in _real_parts(whole):
-            plain = axes.as_product(part, *axes.sides(part))
-            if not part.is_unary:
-                yield _served(plain, device, home)
-                continue
-            served = _served(_times_one(plain), device, home)
-            a, _, out = served.places
-            yield served._replace(places=(a, plain.precision.lhs.stage, out))
+    needed, order = axes.to_copy(step)
+    copies, step = axes.with_copies(step, axes.to_join(step, needed), order)
+    for copy in copies:
+        yield from serve(copy, device, home)
+    for part in _real_parts(step):
+        plain = axes.as_product(part, *axes.sides(part))
+        if not part.is_unary:
+            yield _served(plain, device, home)
+            continue
+        served = _served(_times_one(plain), device, home)
+        a, _, out = served.places
+        yield served._replace(places=(a, plain.precision.lhs.stage, out))
 
 
 def _served(problem: Problem, device: str, home: str) -> Served:
@@ -61,19 +62,6 @@ def _served(problem: Problem, device: str, home: str) -> Served:
     executable = prepare(problem, None)
     views = view(problem.a, problem.m, problem.k), view(problem.b, problem.k, problem.n)
     return Served(executable, estimation.checking(executable.run, problem, views), places)
-
-
-def _copies(step: Contraction) -> tuple[list[int], list[axes.Axis]]:
-    """Those that give K one axis, and those that join short axes into a long side."""
-    needed, order = axes.to_copy(step)
-    roles, found = axes.Roles.of(step), list(needed)
-    for side, own, axis in zip((A, B), (roles.rows, roles.columns), axes.sides(step), strict=True):
-        in_out = axes.merged(axes.Axis(size, strides[-1:]) for size, strides in own)
-        joined = max((x.size for x in in_out), default=1)
-        is_short = axis.size < SHORT_SIDE and joined >= max(4 * axis.size, SHORT_SIDE)
-        if is_short and step.k > 1 and side not in found and not step.is_unary:
-            found.append(side)
-    return found, list(order)
 
 
 def _real_parts(step: Contraction) -> list[Contraction]:

@@ -22,6 +22,7 @@ from gemmsmith.cpu.kernels import (
     skinny,
     small,
     split_k,
+    tensors,
 )
 from gemmsmith.cpu.kernels.direct import brevity
 from gemmsmith.cpu.kernels.launch import threads_for
@@ -34,7 +35,7 @@ from gemmsmith.cpu.runtime.program import PRODUCTS_WITH_GIL, Frame, Program, hea
 from gemmsmith.cpu.target import Target, host
 from gemmsmith.cpu.threads import get_num_threads
 from gemmsmith.forks import cached_property
-from gemmsmith.problem import Problem, Result, Sum, Unsupported
+from gemmsmith.problem import Contraction, Problem, Result, Sum, Unsupported
 from gemmsmith.schedule import Backend, Choice, Executable, Family, Schedule, UserKernel, Workspace
 from gemmsmith.schedule.choice import choose
 
@@ -49,6 +50,7 @@ MOST_SHARED_BYTES = 16 << 20
 class Cpu(Backend):
     name, families = "the CPU", FAMILIES
     unknown_kernel = "the CPU has no kernel {!r} for these operands"
+    serves_contractions = True
 
     def __init__(self, target: Target | None = None) -> None:
         self.machine = target or host()
@@ -56,6 +58,8 @@ class Cpu(Backend):
         self._chains = lru_cache(maxsize=MOST_PLANS)(_chains)
 
     def families_for(self, problem: Problem) -> Sequence[Family]:
+        if isinstance(problem, Contraction):
+            return tensors.FAMILIES
         return quant.FAMILIES if quant.is_needed(problem) else FAMILIES
 
     def add(self, problem: Sum) -> Schedule:
@@ -64,7 +68,11 @@ class Cpu(Backend):
     def prepare(
         self, problem: Problem, kernel: str | None = None, on_host: bool = True
     ) -> CpuExecutable:
-        if problem.groups:
+        if isinstance(problem, Contraction):
+            if not kernel and (plain := tensors.as_matrices(problem)):
+                return self.prepare(plain)
+            planned = self._plan(problem, kernel, is_rounded=False)
+        elif problem.groups:
             if kernel or not brevity.has_few_grouped_rows(problem, self.machine):
                 raise Unsupported("the CPU multiplies one group at a time")
             planned = self._plan(problem, BRIEF, is_rounded=False)

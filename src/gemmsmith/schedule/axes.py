@@ -14,6 +14,8 @@ from gemmsmith.problem import OUT, A, Axis, B, Contraction, Layout, Place, Probl
 UNIT = Axis(1, (0, 0, 0))
 LONG_RUN = 12
 """So many adjacent elements are worth reading together."""
+SHORT_SIDE = 64
+"""A matrix with fewer rows or columns uses the other operand poorly."""
 
 
 class Roles(NamedTuple):
@@ -39,6 +41,10 @@ def count(axes: Iterable[Axis]) -> int:
 def elements(problem: Contraction, array: int) -> int:
     """How many distinct ones `a`, `b` or `out` has."""
     return count(axis for axis in (*problem.kept, *problem.summed) if axis.strides[array])
+
+
+def nbytes(problem: Contraction, arrays: Iterable[int]) -> int:
+    return sum(elements(problem, x) * problem.layouts[x].dtype.itemsize for x in arrays)
 
 
 def fastest(axes: Iterable[Axis], array: int) -> Axis:
@@ -98,14 +104,25 @@ def sides(problem: Contraction) -> tuple[Axis, Axis]:
     return best(roles.rows, A), best(roles.columns, B)
 
 
-def to_copy(problem: Contraction) -> tuple[tuple[int, ...], Sequence[Axis]]:
+def to_copy(problem: Contraction) -> tuple[tuple[int, ...], list[Axis]]:
     """The operands whose copies would give K one axis at the least cost, and its order then."""
     options = []
     for first in (A, B):
-        order = problem.summed if problem.has_fixed_order else slowest_first(problem.summed, first)
+        order = slowest_first(problem.summed, *(() if problem.has_fixed_order else (first,)))
         copies = tuple(x for x in (A, B) if len(merged(_seen_by(x, order))) > 1)
         options.append((copies, order))
-    return min(options, key=lambda option: sum(elements(problem, x) for x in option[0]))
+    return min(options, key=lambda option: nbytes(problem, option[0]))
+
+
+def to_join(problem: Contraction, copied: tuple[int, ...]) -> tuple[int, ...]:
+    """Those operands, and any whose copy would join short axes into a long side."""
+    if problem.is_unary or problem.k <= 1:
+        return copied
+    for side, own, axis in zip((A, B), Roles.of(problem)[1:], sides(problem), strict=True):
+        joined = max((x.size for x in merged(_seen_by(OUT, own))), default=1)
+        if axis.size < SHORT_SIDE and joined >= 4 * axis.size and side not in copied:
+            copied += (side,)
+    return copied
 
 
 def with_copies(
@@ -122,14 +139,14 @@ def with_copies(
         depth = list(range(rank, len(axes)))
         is_along_k = fastest(axes, side) in axes[rank:]
         order = (*batch, *free, *depth) if is_along_k else (*batch, *depth, *free)
-        moves, nbytes = [], source.dtype.itemsize
+        moves, step = [], source.dtype.itemsize
         for i in reversed(order):
             size, strides = axes[i]
             if strides[side] or (i >= rank and _moves(side, summed)):
-                moves.append(Axis(size, (strides[side], 0, nbytes)))
-                axes[i] = Axis(size, (*strides[:side], nbytes, *strides[side + 1 :]))
-                nbytes *= size
-        target = Layout(Place(Temporary("copy", nbytes)), source.dtype, (), 0, 0)
+                moves.append(Axis(size, (strides[side], 0, step)))
+                axes[i] = Axis(size, (*strides[:side], step, *strides[side + 1 :]))
+                step *= size
+        target = Layout(Place(Temporary("copy", step)), source.dtype, (), 0, 0)
         copies.append(with_axes(copying(source, target), moves, ()))
         problem = problem.with_layouts(
             [target if i == side else x for i, x in enumerate(problem.layouts)]

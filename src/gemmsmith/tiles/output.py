@@ -57,6 +57,10 @@ class Output:
         diagonal = None if self.diagonal is None else self.diagonal + row - column
         return replace(self, matrix=self.matrix.at(row, column), inputs=inputs, diagonal=diagonal)
 
+    def shifted(self, nbytes: Index) -> Self:
+        """A result like this one, of an epilogue with no inputs."""
+        return replace(self, matrix=self.matrix.shifted(nbytes))
+
     def write(self, row: Index, column: Index, totals: Value, count: Index | None = None) -> None:
         """Finish a vector of sums along a row, and store it."""
         if self.diagonal is not None:

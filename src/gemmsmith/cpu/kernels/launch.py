@@ -18,6 +18,10 @@ def threads_for(seconds: float, limit: int) -> int:
     return max(1, min(limit, int(seconds / SECONDS_PER_THREAD)))
 
 
+class Words(tuple[int, ...]):
+    """Any number of run-time integers, as the last of the sizes. The kernel gets their address."""
+
+
 class Tasks(NamedTuple):
     """A launch as it is divided among some number of threads."""
 

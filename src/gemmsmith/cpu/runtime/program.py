@@ -11,13 +11,13 @@ import struct
 from array import array
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from itertools import count
 from typing import Any, NamedTuple
 
 from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels import product
-from gemmsmith.cpu.kernels.launch import Launch, Tasks, threads_for
-from gemmsmith.cpu.kernels.product import FIRST_SCALAR, Signature, words
+from gemmsmith.cpu.kernels.launch import Launch, Tasks, Words, threads_for
+from gemmsmith.cpu.kernels.product import FIRST_SCALAR, Signature
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
 from gemmsmith.cpu.runtime.jobs import Job
 from gemmsmith.cpu.runtime.pool import STACK_SCRATCH_BYTES, shared_pool
@@ -107,7 +107,7 @@ def trace(launch: Launch, tasks: Tasks) -> None:
     """Trace a launch's kernel as the C function `kernel(frame, task, scratch)`."""
     frame = pointer_parameter("frame", int64)
     index, scratch = parameter("task", int64), pointer_parameter("scratch", uint8)
-    table = islice(words(Pointer.at(frame[0], int64)), len(Job._fields), None)
+    table = (Pointer.at(frame[0], int64) + i for i in count(len(Job._fields)))
     task = Task(index, scratch, shared=Pointer.at(frame[1], uint8))
     sizes = _refilled(tasks.sizes, table)
     batch = product.read_product(Signature.of(launch.problem), frame)
@@ -136,7 +136,9 @@ def _flattened(sizes: tuple[Any, ...]) -> Iterator[int]:
         yield from _flattened(size) if isinstance(size, tuple) else (size,)
 
 
-def _refilled(sizes: Any, table: Iterator[Value]) -> Any:
+def _refilled(sizes: Any, table: Iterator[Pointer]) -> Any:
+    if isinstance(sizes, Words):
+        return next(table)
     if isinstance(sizes, tuple):
         return tuple.__new__(type(sizes), [_refilled(size, table) for size in sizes])
-    return next(table)
+    return next(table).load()

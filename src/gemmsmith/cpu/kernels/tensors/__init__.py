@@ -1,0 +1,48 @@
+"""The families for a `Contraction`, whose rows, columns and K may each have many axes.
+
+boxes        walking through an array of any rank, a box at a time
+moves        copying a tile, in whichever way suits how it lies
+traffic      what it costs to visit memory in boxes
+gathered     the kernel that gathers boxes as it packs, and `gathering` the choice of its boxes
+elementwise  the kernel that multiplies lane by lane, and `sweeping` the choice of its tile
+parts        splitting a deep K among threads
+"""
+
+from gemmsmith.cpu.kernels.tensors import gathering, sweeping, traffic
+from gemmsmith.cpu.target import Target
+from gemmsmith.problem import OUT, A, B, Contraction, Problem
+from gemmsmith.schedule import Family, axes
+from gemmsmith.schedule.rewrites import Transpose
+from gemmsmith.schedule.rewrites.products import Products
+
+MOST_COPIED_BYTES = 18 << 20
+
+
+def as_matrices(problem: Contraction) -> Problem | None:
+    """The plain product, if it is no more than that, with memory running within each matrix."""
+    batch, rows, columns = axes.Roles.of(problem)
+    if problem.is_unary or max(map(len, (rows, columns, problem.summed))) > 1:
+        return None
+    if any(axes.fastest((*problem.kept, *problem.summed), x) in batch for x in (A, B)):
+        return None
+    if (rows or columns) and axes.fastest(problem.kept, OUT) in batch:
+        return None
+    return axes.as_product(problem, *axes.sides(problem))
+
+
+def _copies_too_much(problem: Problem, target: Target) -> str | None:
+    assert isinstance(problem, Contraction)
+    nbytes = axes.nbytes(problem, axes.to_copy(problem)[0])
+    return f"it would copy {nbytes:,} bytes" if nbytes > MOST_COPIED_BYTES else None
+
+
+FAMILIES = (
+    Family(
+        "products",
+        lambda problem, target: [],
+        rewrites=(Products(traffic.surcharge, MOST_COPIED_BYTES),),
+        objection=_copies_too_much,
+    ),
+    Family("gathered", gathering.schedules, (Transpose(lambda problem, target: (False, True)),)),
+    Family("elementwise", sweeping.schedules),
+)

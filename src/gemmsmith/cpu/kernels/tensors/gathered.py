@@ -1,0 +1,202 @@
+"""The kernel that multiplies tensors where they lie, by the micro-kernel of `packed`.
+
+The axes are in four groups: the batch, the rows, the columns and K. A box of one group is a range
+of a matrix's rows, columns or depth. So boxes of the operands are gathered into matrices that stay
+in L2, and boxes of the totals are scattered straight to their places.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from gemmsmith.cpu.kernels.division import share_of
+from gemmsmith.cpu.kernels.packed import config as packed
+from gemmsmith.cpu.kernels.packed.microkernel import Strip, Sums
+from gemmsmith.cpu.kernels.packed.panels import Panels, pack_lhs, pack_rhs
+from gemmsmith.cpu.kernels.packed.strips import multiply_strip
+from gemmsmith.cpu.kernels.product import Product
+from gemmsmith.cpu.kernels.task import Task
+from gemmsmith.cpu.kernels.tensors.boxes import MOST_AXES, RECORD, SIDE, SIZE, STRIDES, Walk
+from gemmsmith.cpu.kernels.tensors.moves import Move, move
+from gemmsmith.dtypes import DType, int64
+from gemmsmith.problem import OUT, A, B
+from gemmsmith.tiles import Matrix
+from gemmsmith.tracer import (
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    loop,
+    minimum,
+    select,
+    stack,
+    when,
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    packed: packed.Config
+    moves: tuple[Move, Move, Move]
+    """Of a, b and out."""
+    packs_rhs: bool
+    """Whether a gathered `b` is made into panels, or read as it is."""
+
+
+class Span(NamedTuple):
+    """Some of the table's axes."""
+
+    first: Index
+    rank: Index
+
+
+class Buffer(NamedTuple):
+    """A matrix in a thread's scratch bytes."""
+
+    start: Index
+    pitch: Index
+
+
+class Sizes(NamedTuple):
+    tasks: Index
+    units: Index
+    """Each is a part of K, a box of the batch and the columns, and a run of boxes of rows."""
+    outer_boxes: Index
+    runs: Index
+    row_boxes: Index
+    parts: Index
+    part_stride: Index
+    depth_boxes: Index
+    totals_step: Index
+    """From the totals of one box of rows to those of the next, or 0 if none need be kept."""
+    groups: tuple[Span, Span, Span]
+    """The batch with the columns, the rows, and K."""
+    nests: tuple[Span, Span, Span]
+    """For a, b and out, a list in the table: the axes of its box, of which the tile's are last."""
+    buffers: tuple[Buffer, ...]
+    """For a, b, the totals, and then the words of a strip and the panels."""
+    table: Any
+
+
+def gathered(config: Config, sizes: Sizes, product: Product, task: Task) -> None:
+    inner, multiplier = config.packed, config.packed.multiplier
+    types = multiplier.lhs, multiplier.rhs, product.accumulator, multiplier.word, multiplier.word
+    a, b, totals, words, panels = (
+        Matrix(task.scratch.shifted(x.start).cast(dtype), x.pitch, dtype.itemsize)
+        for x, dtype in zip(sizes.buffers, types, strict=True)
+    )
+    box = Box(sizes)
+    outer, rows, depths = box.walks
+
+    def gather(array: int, buffer: Matrix, down: int) -> None:
+        source = product.operands[array].to(buffer.dtype)
+        with box.tiles(array, buffer, down, config.moves[array]) as tile:
+            move(config.moves[array], source.shifted(tile.offset), tile.buffer.store, *tile.shape)
+
+    rows.seek(0)  # `b` is gathered before any row is.
+    first, stop = share_of(task.index, sizes.tasks, sizes.units)
+    with loop(first, stop) as unit:
+        run, rest = unit % sizes.runs, unit // sizes.runs
+        part = rest // sizes.outer_boxes
+        top, bottom = ((run + i) * sizes.row_boxes // sizes.runs for i in (0, 1))
+        front, back = ((part + i) * sizes.depth_boxes // sizes.parts for i in (0, 1))
+        outer.seek(rest % sizes.outer_boxes)
+        n = box.measure(COLUMNS)
+
+        with depths.over(front, back) as layer:
+            k = box.measure(DEPTH)
+            with loop(k) as i:  # Lanes past the last column are multiplied too.
+                b.store(i, (n - 1) // inner.lanes * inner.lanes, constant(0, b.dtype, inner.lanes))
+            gather(B, b, DEPTH)
+            rhs: Any = Rows(b)
+            if config.packs_rhs:
+                rhs = Panels(panels.pointer, panels.row_stride, inner.columns)
+                pack_rhs(inner, b, k, n, rhs, words.pointer)
+
+            with rows.over(top, bottom) as number:
+                m, sums = box.measure(ROWS), totals.shifted((number - top) * sizes.totals_step)
+                gather(A, a, ROWS)
+                with loop(0, m, inner.rows) as i:
+                    lhs, height = a.at(i, 0), minimum(m - i, inner.rows)
+                    if multiplier.depth > 1:
+                        pack_lhs(inner, lhs, height, k, words, words.pointer)
+                        lhs = words
+                    kept = Sums(sums.at(i, 0), 0, sums.at(i, 0))
+                    depth = (k + (multiplier.depth - 1)) // multiplier.depth
+                    multiply_strip(inner, Strip(lhs, rhs, kept, height, n, depth, layer == front, ()))
+
+                with when(layer == back - 1):
+                    with box.tiles(OUT, sums, ROWS, config.moves[OUT]) as tile:
+                        out = product.out.shifted(tile.offset + part * sizes.part_stride)
+                        if config.moves[OUT].way == "to columns":
+                            out = replace(out, matrix=out.matrix.T)
+                        move(config.moves[OUT], tile.buffer, out.write, *tile.shape)
+
+
+COLUMNS, ROWS, DEPTH = range(3)
+
+
+class Rows(NamedTuple):
+    """Stands for panels, where the rows of a gathered `b` are words already."""
+
+    matrix: Matrix
+
+    def reader(self, config: packed.Config, column: Value) -> Any:
+        first = self.matrix.at(0, column)
+        return lambda word, offset: first.load(word, offset, config.lanes)
+
+
+class Tile(NamedTuple):
+    offset: Value
+    """Where it starts in its array."""
+    buffer: Matrix
+    shape: tuple[Value, Value]
+
+
+class Box:
+    """The current box of each group, and where its elements go in a matrix."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self.walks = [Walk(sizes.table + x.first * RECORD, x.rank) for x in sizes.groups]
+        self._extents, self._steps = stack(int64, MOST_AXES), stack(int64, MOST_AXES)
+        self._nest: Pointer = stack(int64, MOST_AXES * RECORD)
+
+    def measure(self, group: int) -> Value:
+        """Number the elements of a group's box, the last axis moving fastest. Gives their count."""
+        (first, rank), count = self._sizes.groups[group], Variable(constant(1, int64))
+        with loop(rank) as done:
+            axis = rank - 1 - done
+            extent = self.walks[group].extent(axis)
+            self._extents[first + axis], self._steps[first + axis] = extent, count.value
+            count.value *= extent
+        return count.value
+
+    @contextmanager
+    def tiles(self, array: int, buffer: Matrix, down: int, how: Move) -> Iterator[Tile]:
+        """Repeat the block for each tile of an array's box. Group `down` gives the buffer's rows."""
+        table, (start, rank), rows = self._sizes.table, self._sizes.nests[array], self._sizes.groups[down]
+
+        def step(axis: Value) -> Value:
+            is_down = (axis >= rows.first) & (axis < rows.first + rows.rank)
+            return self._steps[axis] * select(is_down, buffer.row_stride, buffer.column_stride)
+
+        count = Variable(constant(1, int64))
+        with loop(rank - 2) as i:
+            axis, record = table[start + i], self._nest + i * RECORD
+            record[SIZE], record[SIDE] = self._extents[axis], 1
+            record[STRIDES], record[STRIDES + 1] = table[axis * RECORD + STRIDES + array], step(axis)
+            record[STRIDES + 2] = 0
+            count.value *= self._extents[axis]
+        row, column = table[start + rank - 2], table[start + rank - 1]
+        across = step(column) if how.way == "elements" else buffer.column_stride
+        first = Matrix(buffer.pointer, step(row), across)
+        outer, *others = (walk.offset(array) for walk in self.walks)
+        offset, walk = sum(others, outer), Walk(self._nest, rank - 2)
+        shape = self._extents[row], self._extents[column]
+        with walk.over(0, count.value):
+            yield Tile(offset + walk.offset(0), first.shifted(walk.offset(1)), shape)
