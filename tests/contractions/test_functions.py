@@ -9,7 +9,7 @@ from support.contractions import check, operands_of, random_equation, whole_numb
 from support.standin import driver
 
 import gemmsmith as gs
-from gemmsmith.contractions import calls, ready_call
+from gemmsmith.contractions import calls
 
 __all__ = ["driver"]
 rng = np.random.default_rng(14)
@@ -181,4 +181,3 @@ def test_arrays_on_a_gpu_and_host_arrays_that_go_there(driver):
     found = gs.einsum("abce,cbd,di->ia", *(DeviceArray.upload(x, "cuda:0") for x in operands))
     np.testing.assert_array_equal(found.to_host(), expected)
     calls.calls.clear()
-    ready_call._one.cache_clear()

@@ -5,6 +5,7 @@ subscripts  NumPy's grammar, and the size of each index
 order       which operands to contract first
 arithmetic  the types of every step
 network     the steps as `Contraction`s, and the layouts of what they make
+slicing     taking several of them a slice at a time
 steps       a back end's answer to each, or plain products if it takes no others
 ready_call  running them
 calls       finding those again for the next call like it

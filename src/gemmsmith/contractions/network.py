@@ -67,7 +67,7 @@ class Network:
         waiting = dict(enumerate(operands))
 
         def step(own: tuple[Tensor, ...], wanted: set[int]) -> Tensor:
-            steps.append(Step(own, self._intermediate(own, wanted)))
+            steps.append(Step(own, self.dense(self.order(own, sorted(wanted)))))
             return steps[-1].out
 
         own: tuple[Tensor, ...] = (operands[0],)
@@ -133,16 +133,14 @@ class Network:
         last = next(label for label in reversed(wanted) if label in (*free, *new))
         return [*batch, *free, *new] if last in new else [*batch, *new, *free]
 
-    def _intermediate(self, operands: Sequence[Tensor], wanted: set[int]) -> Tensor:
+    def dense(self, slowest_first: Sequence[int]) -> Tensor:
+        """A new intermediate."""
         dtype, strides = self.arithmetic.accumulator, {}
         nbytes = dtype.itemsize
-        for label in reversed(self.order(operands, sorted(wanted))):
+        for label in reversed(slowest_first):
             strides[label] = nbytes
             nbytes *= self.sizes[label]
         return Tensor(Layout(Place(Temporary("intermediate", nbytes)), dtype, (), 0, 0), strides)
 
     def _count(self, labels: Iterable[int]) -> int:
         return math.prod(self.sizes[label] for label in labels)
-
-    def of_slice(self, label: int, size: int) -> Network:
-        return replace(self, sizes={**self.sizes, label: size})

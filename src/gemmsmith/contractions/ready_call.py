@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gemmsmith import arrays, backends
 from gemmsmith.arrays import Library, View
-from gemmsmith.contractions import arithmetic, order, steps
+from gemmsmith.contractions import arithmetic, order, slicing, steps
 from gemmsmith.contractions.network import Network, Step, Tensor
 from gemmsmith.contractions.steps import Served
 from gemmsmith.contractions.subscripts import Equation
@@ -23,9 +23,6 @@ from gemmsmith.planning.shapes import is_fortran_ordered
 from gemmsmith.problem import HOST, MAX_ALIGNMENT, Place, Temporary
 from gemmsmith.schedule.steps import ALIGNMENT
 from gemmsmith.tracer import round_up
-
-SLICE_BYTES = 1 << 20
-"""Intermediates of this size stay in the caches of a CPU, from one step to the next."""
 
 Moves = tuple[tuple[int, int], ...]
 """For a, b and out: which of the call's addresses each is counted from, and its distance."""
@@ -68,8 +65,11 @@ class Call:
         self.steps: list[Served] = []
         if 0 not in result.shape:
             self.steps = list(_served(network, [*earlier, final], shares_address, device, home))
-        self._starts, self._workspace_bytes = _lay_out(self.steps)
-        self._ones = list({x: 0 for step in self.steps for x in step.places if type(x) is DType})
+        self._starts, nbytes = _lay_out(self.steps)
+        self._borrow, self._give_back = _lender(nbytes, device, home)
+        self._types = list({x: 0 for step in self.steps for x in step.places if type(x) is DType})
+        self._kept = [_one(dtype, home) for dtype in self._types]
+        self._ones = [address for _, address in self._kept]
         self._runs = [(step.run, self._moves(step)) for step in self.steps]
         self._stream = stream_getter(libraries, home)
         is_direct = len(self._runs) == 1 and self._runs[0][1] == ((0, 0), (1, 0), (2, 0))
@@ -118,7 +118,7 @@ class Call:
 
         def move(place: Place | DType) -> tuple[int, int]:
             if isinstance(place, DType):
-                return workspace + 1 + self._ones.index(place), 0
+                return workspace + 1 + self._types.index(place), 0
             if isinstance(place.buffer, Temporary):
                 return workspace, self._starts[place.buffer] + place.offset
             return place.buffer, place.offset
@@ -126,12 +126,11 @@ class Call:
         return tuple(map(move, step.places))
 
     def _run_all(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
-        workspace, release = _workspace(self._workspace_bytes, self._home, stream)
-        ones = [_one(dtype, self._home) for dtype in self._ones]
-        starts = [*addresses, workspace, *[address for _, address in ones]]
+        workspace, address = self._borrow(stream)
+        starts = [*addresses, address, *self._ones]
         for run, ((a, i), (b, j), (out, k)) in self._runs:
             run((starts[a] + i, starts[b] + j, starts[out] + k), scalars, stream)
-        release()
+        self._give_back(workspace)
 
 
 def _home(operands: Sequence[View], out: View | None) -> str:
@@ -165,12 +164,25 @@ def _new_result(
 
 
 def _served(
-    network: Network, whole: Sequence[Step], shares_address: bool, device: str, home: str
+    network: Network, every: Sequence[Step], shares_address: bool, device: str, home: str
 ) -> Iterator[Served]:
-    for step in whole:
-        yield from steps.serve(
-            network.contraction(step, shares_address and len(whole) == 1), device, home
-        )
+    def serve(network: Network, own: Sequence[Step]) -> list[Served]:
+        problems = (network.contraction(x, shares_address and len(every) == 1) for x in own)
+        return [served for x in problems for served in steps.serve(x, device, home)]
+
+    slices = slicing.slices(network, every) if device == HOST and len(every) > 1 else None
+    yield from serve(network, slices.whole if slices else every)
+    if not slices:
+        return
+
+    def moved(place: Place | DType, start: int) -> Place | DType:
+        if isinstance(place, DType):
+            return place
+        return Place(place.buffer, place.offset + start * slices.strides.get(place.buffer, 0))
+
+    each = serve(slices.network, slices.sliced)
+    for start in slices.starts:
+        yield from (x._replace(places=tuple(moved(y, start) for y in x.places)) for x in each)
 
 
 def _lay_out(served: Sequence[Served]) -> tuple[dict[Temporary, int], int]:
@@ -191,15 +203,24 @@ def _lay_out(served: Sequence[Served]) -> tuple[dict[Temporary, int], int]:
     return starts, max((start + x.nbytes for x, start in starts.items()), default=0)
 
 
-def _workspace(nbytes: int, home: str, stream: int) -> tuple[int, Callable[[], Any]]:
-    """An address, and what to call when the memory is no longer needed."""
+def _lender(
+    nbytes: int, device: str, home: str
+) -> tuple[Callable[[int], tuple[Any, int]], Callable[[Any], None]]:
+    """What gives a workspace's owner and address, in a stream, and what takes the owner back."""
     if not nbytes:
-        return 0, int
-    owner, address = estimation.workspace(View(0, (nbytes,), (1,), uint8, home), stream)
-    return address, lambda: owner
+        return lambda stream: (None, 0), lambda owner: None
+    if device != HOST:
+        view = View(0, (nbytes,), (1,), uint8, home)
+        return partial(estimation.workspace, view), lambda owner: None
+    from gemmsmith.cpu.runtime.pool import shared_pool
+
+    def borrow(stream: int) -> tuple[Any, int]:
+        workspace = shared_pool().borrow(nbytes)
+        return workspace, workspace.address
+
+    return borrow, lambda workspace: shared_pool().give_back(workspace)
 
 
-@cache
 def _one(dtype: DType, home: str) -> tuple[Any, int]:
     """What keeps the number 1 alive, and its address."""
     ones = np.ones(2 * MAX_ALIGNMENT, dtype.numpy)

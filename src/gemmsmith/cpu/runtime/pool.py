@@ -83,6 +83,9 @@ class Pool:
         progress.value = 0
         while progress.value < job.tasks:
             launch(frame, workspace.progress_pointer)
+        self.give_back(workspace)
+
+    def give_back(self, workspace: Workspace) -> None:
         if len(self._idle) < MAX_IDLE_WORKSPACES and workspace.size <= MAX_IDLE_WORKSPACE_BYTES:
             self._idle.append(workspace)
 

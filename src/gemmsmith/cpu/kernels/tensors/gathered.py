@@ -20,6 +20,7 @@ from gemmsmith.cpu.kernels.packed.strips import multiply_strip
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.kernels.tensors.boxes import MOST_AXES, RECORD, SIDE, SIZE, STRIDES, Walk
+from gemmsmith.cpu.kernels.tensors.fetching import Ahead, Stream
 from gemmsmith.cpu.kernels.tensors.moves import Move, move
 from gemmsmith.dtypes import DType, int64
 from gemmsmith.problem import OUT, A, B
@@ -29,6 +30,7 @@ from gemmsmith.tracer import (
     Pointer,
     Value,
     Variable,
+    ceil_div,
     constant,
     loop,
     minimum,
@@ -45,6 +47,8 @@ class Config:
     """Of a, b and out."""
     packs_rhs: bool
     """Whether a gathered `b` is made into panels, or read as it is."""
+    fetches: int
+    """The lines of later boxes that each turn of the micro-kernel's loop asks for."""
 
 
 class Span(NamedTuple):
@@ -77,6 +81,9 @@ class Sizes(NamedTuple):
     """The batch with the columns, the rows, and K."""
     nests: tuple[Span, Span, Span]
     """For a, b and out, a list in the table: the axes of its box, of which the tile's are last."""
+    lines: tuple[Span, Span, Span]
+    """For each, another list: the offsets of its box's lines, and how many tiles fetch those."""
+    lines_per_tile: Index
     buffers: tuple[Buffer, ...]
     """For a, b, the totals, and then the words of a strip and the panels."""
     table: Any
@@ -99,16 +106,13 @@ def gathered(config: Config, sizes: Sizes, product: Product, task: Task) -> None
 
     rows.seek(0)  # `b` is gathered before any row is.
     first, stop = share_of(task.index, sizes.tasks, sizes.units)
-    with loop(first, stop) as unit:
-        run, rest = unit % sizes.runs, unit // sizes.runs
-        part = rest // sizes.outer_boxes
-        top, bottom = ((run + i) * sizes.row_boxes // sizes.runs for i in (0, 1))
-        front, back = ((part + i) * sizes.depth_boxes // sizes.parts for i in (0, 1))
-        outer.seek(rest % sizes.outer_boxes)
+    with loop(first, stop) as index:
+        unit, following = Unit.of(sizes, index), Unit.of(sizes, minimum(index + 1, stop - 1))
+        outer.seek(unit.box)
         n = box.measure(COLUMNS)
 
-        with depths.over(front, back) as layer:
-            k = box.measure(DEPTH)
+        with depths.over(unit.front, unit.back) as layer:
+            k, is_last = box.measure(DEPTH), layer == unit.back - 1
             with loop(k) as i:  # Lanes past the last column are multiplied too.
                 b.store(i, (n - 1) // inner.lanes * inner.lanes, constant(0, b.dtype, inner.lanes))
             gather(B, b, DEPTH)
@@ -117,24 +121,80 @@ def gathered(config: Config, sizes: Sizes, product: Product, task: Task) -> None
                 rhs = Panels(panels.pointer, panels.row_stride, inner.columns)
                 pack_rhs(inner, b, k, n, rhs, words.pointer)
 
-            with rows.over(top, bottom) as number:
-                m, sums = box.measure(ROWS), totals.shifted((number - top) * sizes.totals_step)
+            with rows.over(unit.top, unit.bottom) as number:
+                m = box.measure(ROWS)
+                sums = totals.shifted((number - unit.top) * sizes.totals_step)
                 gather(A, a, ROWS)
+                streams = _streams(sizes, product, box, (unit, following), number, layer)
                 with loop(0, m, inner.rows) as i:
                     lhs, height = a.at(i, 0), minimum(m - i, inner.rows)
                     if multiplier.depth > 1:
                         pack_lhs(inner, lhs, height, k, words, words.pointer)
                         lhs = words
-                    kept = Sums(sums.at(i, 0), 0, sums.at(i, 0))
-                    depth = (k + (multiplier.depth - 1)) // multiplier.depth
-                    multiply_strip(inner, Strip(lhs, rhs, kept, height, n, depth, layer == front, ()))
+                    tiles = i // inner.rows * ceil_div(n, inner.columns)
+                    ahead: Any = Ahead(streams, tiles, sizes.lines_per_tile, config.fetches)
+                    strip = Strip(
+                        a=lhs,
+                        b=rhs,
+                        sums=Sums(sums.at(i, 0), 0, sums.at(i, 0)),
+                        rows=height,
+                        columns=n,
+                        words=ceil_div(k, multiplier.depth),
+                        is_first=layer == unit.front,
+                        ahead=(ahead,) if config.fetches else (),
+                    )
+                    multiply_strip(inner, strip)
 
-                with when(layer == back - 1):
-                    with box.tiles(OUT, sums, ROWS, config.moves[OUT]) as tile:
-                        out = product.out.shifted(tile.offset + part * sizes.part_stride)
-                        if config.moves[OUT].way == "to columns":
-                            out = replace(out, matrix=out.matrix.T)
-                        move(config.moves[OUT], tile.buffer, out.write, *tile.shape)
+                with when(is_last), box.tiles(OUT, sums, ROWS, config.moves[OUT]) as tile:
+                    out = product.out.shifted(tile.offset + unit.part * sizes.part_stride)
+                    if config.moves[OUT].way == "to columns":
+                        out = replace(out, matrix=out.matrix.T)
+                    move(config.moves[OUT], tile.buffer, out.write, *tile.shape)
+
+
+class Unit(NamedTuple):
+    part: Value
+    box: Value
+    """Of the batch and the columns."""
+    top: Value
+    bottom: Value
+    """Its boxes of rows."""
+    front: Value
+    back: Value
+    """Its boxes of K."""
+
+    @staticmethod
+    def of(sizes: Sizes, index: Value) -> Unit:
+        run, rest = index % sizes.runs, index // sizes.runs
+        part = rest // sizes.outer_boxes
+        top, bottom = ((run + i) * sizes.row_boxes // sizes.runs for i in (0, 1))
+        front, back = ((part + i) * sizes.depth_boxes // sizes.parts for i in (0, 1))
+        return Unit(part, rest % sizes.outer_boxes, top, bottom, front, back)
+
+
+def _streams(
+    sizes: Sizes, product: Product, box: Box, units: tuple[Unit, Unit], rows: Value, layer: Value
+) -> tuple[Stream, ...]:
+    """The next box of `a`, that of `b` if it is about to change, and `out`'s if it is due."""
+    (unit, following), later = units, Box(sizes)
+    ends_rows, is_last = rows == unit.bottom - 1, layer == unit.back - 1
+    ends_unit = ends_rows & is_last
+    places = (
+        select(ends_unit, following.box, unit.box),
+        select(ends_unit, following.top, select(ends_rows, unit.top, rows + 1)),
+        select(ends_unit, following.front, select(ends_rows, layer + 1, layer)),
+    )
+    for walk, place in zip(later.walks, places, strict=True):
+        walk.seek(place)
+    starts = (
+        product.a.shifted(later.offset(A)),
+        product.b.shifted(later.offset(B)),
+        product.out.matrix.shifted(box.offset(OUT) + unit.part * sizes.part_stride),
+    )
+    return tuple(
+        Stream(start.pointer.address, sizes.table + first, select(is_due, tiles, 0))
+        for start, (first, tiles), is_due in zip(starts, sizes.lines, (True, ends_rows, is_last), strict=True)
+    )
 
 
 COLUMNS, ROWS, DEPTH = range(3)
@@ -166,6 +226,10 @@ class Box:
         self._extents, self._steps = stack(int64, MOST_AXES), stack(int64, MOST_AXES)
         self._nest: Pointer = stack(int64, MOST_AXES * RECORD)
 
+    def offset(self, array: int) -> Value:
+        first, *others = (walk.offset(array) for walk in self.walks)
+        return sum(others, first)
+
     def measure(self, group: int) -> Value:
         """Number the elements of a group's box, the last axis moving fastest. Gives their count."""
         (first, rank), count = self._sizes.groups[group], Variable(constant(1, int64))
@@ -195,8 +259,7 @@ class Box:
         row, column = table[start + rank - 2], table[start + rank - 1]
         across = step(column) if how.way == "elements" else buffer.column_stride
         first = Matrix(buffer.pointer, step(row), across)
-        outer, *others = (walk.offset(array) for walk in self.walks)
-        offset, walk = sum(others, outer), Walk(self._nest, rank - 2)
+        offset, walk = self.offset(array), Walk(self._nest, rank - 2)
         shape = self._extents[row], self._extents[column]
         with walk.over(0, count.value):
             yield Tile(offset + walk.offset(0), first.shifted(walk.offset(1)), shape)

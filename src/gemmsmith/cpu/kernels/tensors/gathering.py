@@ -17,7 +17,7 @@ from gemmsmith.cpu.kernels.packed import tiling
 from gemmsmith.cpu.kernels.packed.blocking import LONGEST_BLOCK, MOST_ROWS
 from gemmsmith.cpu.kernels.packed.strips import SHORT_TILE
 from gemmsmith.cpu.kernels.task import CACHE_LINE
-from gemmsmith.cpu.kernels.tensors import boxes, moves, parts, sweeping, traffic
+from gemmsmith.cpu.kernels.tensors import boxes, fetching, moves, parts, sweeping, traffic
 from gemmsmith.cpu.kernels.tensors.boxes import Cut
 from gemmsmith.cpu.kernels.tensors.gathered import COLUMNS, DEPTH, ROWS, Buffer, Config, Sizes, Span, gathered
 from gemmsmith.cpu.kernels.tensors.moves import Move
@@ -182,7 +182,9 @@ def _cycles(problem: Contraction, config: Config, groups: Groups, nests: Sequenc
     cycles = axes.count(batch) * across * (each + down * nests[OUT].cycles)
     cuts = [*map(Cut, batch), *(cut for own in groups for cut in own)]
     visits = (traffic.cycles(problem, x, cuts, target) * times for x, times in enumerate((across, runs, 1)))
-    return PER_LAUNCH + cycles + sum(visits)
+    waiting = sum(visits)
+    # Prefetching hides about half of the lesser.
+    return PER_LAUNCH + cycles + waiting - bool(config.fetches) * min(cycles, waiting) / 2
 
 
 def _scheduled(
@@ -192,7 +194,19 @@ def _scheduled(
     held = multiplier.lhs, multiplier.rhs, problem.epilogue.accumulator
     nests = [_nest(problem, groups, array, dtype, target) for array, dtype in enumerate(held)]
     are_words = multiplier.depth == 1 and not multiplier.word.is_complex
-    config = Config(inner, (nests[A].move, nests[B].move, nests[OUT].move), not are_words)
+    width, words = round_up(n, inner.columns), ceil_div(k, multiplier.depth)
+    cuts, turns = [cut for own in groups for cut in own], words // packed.UNROLL
+    lines = [
+        fetching.lines_of(cuts, array, layout.dtype.itemsize) if traffic.cycles(problem, array, cuts, target) and turns else []
+        for array, layout in enumerate(problem.layouts)
+    ]
+    if boxes.count(groups[DEPTH]) > count and boxes.count(groups[ROWS]) > 2:
+        lines[B] = lines[OUT] = []
+    all_turns = max(ceil_div(m, inner.rows) * width // inner.columns * turns, 1)
+    needed = sum(map(len, lines)) / all_turns
+    fetches = 0 if needed < 0.5 else next((x for x in (1, 2, 4) if x >= 0.8 * needed), 8)
+    packs_rhs = not are_words or axes.count(x.axis for x in groups[ROWS]) > FEW_ROWS
+    config = Config(inner, (nests[A].move, nests[B].move, nests[OUT].move), packs_rhs, fetches)
     seconds = _cycles(problem, config, groups, nests, target) * costs.CYCLE
 
     batch = list(map(Cut, axes.Roles.of(problem).batch))
@@ -204,7 +218,10 @@ def _scheduled(
         lists.append(Span(len(table), len(nest.places)))
         table += (firsts[g + 1] - len(groups[g]) + i for g, i in nest.places)
     outer, row_boxes, depth_boxes = map(boxes.count, walks)
-    width, words = round_up(n, inner.columns), ceil_div(k, multiplier.depth)
+    per_tile, streams = max(turns * fetches, 1), []
+    for own in lines:
+        streams.append(Span(len(table), ceil_div(len(own), per_tile)))
+        table += *own, *[0] * (2 * per_tile)
 
     def divide(threads: int) -> Tasks:
         wanted = max(math.ceil(seconds / LONGEST_BLOCK), threads)
@@ -230,12 +247,14 @@ def _scheduled(
             totals_step=m * buffers[OUT].pitch if kept > 1 else 0,
             groups=tuple(Span(first, len(own)) for first, own in zip(firsts, walks, strict=False)),
             nests=tuple(lists),
+            lines=tuple(streams),
+            lines_per_tile=per_tile,
             buffers=buffers,
             table=Words(table),
         )
         sides = ("*".join(str(cut.side) for cut in groups[g]) for g in (ROWS, COLUMNS, DEPTH))
         details = {"box": " x ".join(sides), "moves": ", ".join(x.way for x in config.moves)}
-        return Tasks(sizes, tasks, scratch, details={**details, "parts": str(count)})
+        return Tasks(sizes, tasks, scratch, details={**details, "parts": f"{count} f{fetches}"})
 
     tiles = [tuple(groups[g][i].axis for g, i in nest.places[-2:]) for nest in nests]
     launch = Launch(boxes.launched(problem, tiles), gathered, config, seconds, divide)
