@@ -27,10 +27,11 @@ def _is_handler(frame: FrameType) -> bool:
     return frame.f_back is not None and any(x is frame.f_back for x in given)
 
 
-def again(compute: Callable[[], Any]) -> Any:
-    """Repeat an interrupted product whose result the program will see, deaf to Ctrl-C."""
+def again(compute: Callable[[], Any], interruption: BaseException) -> Any:
+    """Repeat a product whose result the program will see. A second Ctrl-C would add nothing."""
     handler = signal.getsignal(signal.SIGINT)
-    if handler is None or threading.current_thread() is not threading.main_thread():
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (isinstance(interruption, KeyboardInterrupt) and callable(handler) and is_main):
         return compute()
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -51,7 +52,10 @@ def attempt(
     except BaseException as error:
         if is_interruption(error):
             if writes:
-                attempt(lambda: again(ours), theirs, host, writes=False)
+                try:
+                    again(ours, error)
+                except BaseException:
+                    theirs()
             raise
         failure = repr(error)
     result = theirs()  # If it raises too, the arguments were at fault, and this is its error.

@@ -24,19 +24,18 @@ class Watcher:
     """A finder that finds nothing of its own, and notices when the modules above have run."""
 
     def __init__(self, notify: Callable[[], None]) -> None:
-        self._notify, self._depth = notify, _Depth()
+        self._notify, self._depth, self._is_wanted = notify, _Depth(), False
 
-    def start(self) -> None:
-        if self not in sys.meta_path:
-            sys.meta_path = [self, *sys.meta_path]  # Another thread may be going through the list.
-
-    def stop(self) -> None:
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+    def watch(self, is_wanted: bool) -> None:
+        """It never leaves the list, since a thread that is going through that would skip one."""
+        self._is_wanted = is_wanted
+        if is_wanted and self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _NEEDED_BY_HOOKS and not name.startswith("gemmsmith."):
+        if not (self._is_wanted and (name in _NEEDED_BY_HOOKS or name.startswith("gemmsmith."))):
             return None
         finders = sys.meta_path
         for finder in finders[finders.index(self) + 1 :] if self in finders else ():

@@ -91,7 +91,7 @@ def _apply() -> None:
         except Exception as error:
             _hooked.pop(name).apply(None)
             faults.cannot_hook(name, error)
-    _watcher.start() if chosen and _waiting else _watcher.stop()
+    _watcher.watch(bool(chosen and _waiting))
 
 
 def _hook_the_imported() -> None:

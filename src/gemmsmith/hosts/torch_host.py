@@ -166,7 +166,7 @@ def _judged(name: str, dtype: Any, a: Any, b: Any, chosen: Settings) -> _Verdict
     number = np.dtype(_LETTERS.get(type_name, "O")).num
     sizes = Sizes(number, batch[0] if batch else 1, m, n, k)
     is_ours = (is_valid and verdicts.is_possible(sizes)) and (
-        chosen.everything or verdicts.beats_torch(sizes, type_name, chosen.permits_fewer)
+        chosen.everything or verdicts.beats_torch(sizes, chosen.permits_fewer)
     )
     verdict = _verdict(is_ours, name, type_name, report.shape_of(*sizes[1:]))
     return verdict._replace(shape=(*a[:-1], *b[1:][-1:]))

@@ -1,4 +1,4 @@
-"""The fixed estimate of whether we would beat NumPy on a product.
+"""The fixed estimate of whether we would beat a host on a product.
 
 The same functions judge Python's integers and the kernel language's, so they only compare,
 multiply, and join with `&` and `|`.
@@ -19,6 +19,10 @@ _BLAS, _COMPLEX, _HALF = _numbers("fdFD"), _numbers("FD"), _numbers("e")
 _BOOL, _INTEGERS = _numbers("?"), _numbers("bBhHiIlLqQ")
 OURS = _BLAS | _HALF | _BOOL | _INTEGERS
 """A bit for the number of each of NumPy's types that we multiply."""
+_BATCHES = (8**3, 192, 0), (16**3, 0, 1 << 19), (64**3, 0, 1 << 22)
+"""The most multiplications in each matrix, the least batch, and the least in all."""
+_THIN = (4, 1 << 20), (16, 1 << 21), (32, 1 << 23)
+"""The longest that the result's shorter side may be, and the least multiplications."""
 
 
 class Sizes(NamedTuple):
@@ -45,18 +49,29 @@ def is_possible(x: Sizes) -> Any:
     return x.is_of(OURS) & (x.work != 0)
 
 
-def is_favoured(x: Sizes, permits_fewer: Any) -> Any:
-    """Beside `matmul` and `dot`, which call a BLAS once for each matrix, or else a plain loop."""
+def is_favoured(x: Sizes, permits_fewer: Any, is_strided: Any = False) -> Any:
+    """Beside `matmul` and `dot`, which call a BLAS once for each matrix, or else a plain loop.
+
+    A BLAS cannot read a strided matrix, which is contiguous in neither direction.
+    """
     plain = x.is_of(_INTEGERS | _BOOL) & (x.work >= 12_000) | x.is_of(_HALF) & (x.work >= 2_000)
-    return plain | x.is_of(_BLAS) & _beats_blas(x, permits_fewer)
+    strided = is_strided & (x.work >= 1 << 18)
+    return plain | x.is_of(_BLAS) & (_beats_blas(x, permits_fewer) | strided)
 
 
 def _beats_blas(x: Sizes, permits_fewer: Any) -> Any:
-    each = x.m * x.n * x.k
-    many_small = (x.batch >= 128) & (each <= 32**3)
-    few_rows = ((x.m <= 16) & (x.m > 1) | (x.n <= 16) & (x.n > 1)) & (each >= 1 << 21)
-    fewer = permits_fewer & (x.m >= 2048) & (x.n >= 2048) & (x.k >= 2048)
-    return many_small | few_rows | fewer
+    """Where we are typically half as fast again, which leaves a margin for the BLAS's spinning
+    threads. Large products and a matrix times a vector are level, and stay."""
+    each, favoured = x.m * x.n * x.k, permits_fewer & _has_sides(x, 2048)
+    for most, batch, work in _BATCHES:
+        favoured |= (each <= most) & (x.batch >= batch) & (x.work >= work)
+    for side, work in _THIN:
+        favoured |= _has_sides(x, 2) & ((x.m <= side) | (x.n <= side)) & (x.work >= work)
+    return favoured
+
+
+def _has_sides(x: Sizes, least: int) -> Any:
+    return (x.m >= least) & (x.n >= least) & (x.k >= least)
 
 
 def beats_dots(x: Sizes) -> bool:
@@ -74,7 +89,7 @@ def beats_einsum(x: Sizes, operands: int) -> bool:
     return x.k > 1 and x.work >= (100_000 if operands == 2 else 30_000)
 
 
-def beats_torch(x: Sizes, dtype: str, permits_fewer: bool) -> bool:
+def beats_torch(x: Sizes, permits_fewer: bool) -> bool:
     """Beside PyTorch's kernels. Our way through Python costs as much as a product of about 50³."""
     if x.is_of(_BLAS):
         return x.work >= 1 << 19 and bool(_beats_blas(x, permits_fewer))

@@ -48,7 +48,7 @@ class NumpyHooks:
         self._routes: dict[int, Route] = {}
         for index, loop in enumerate(LOOPS):
             dtype = loop.dtype
-            self._sites[index] = Site(0, id(loop.take), id(dtype), dtype.num, loop.conjugates)
+            self._sites[index] = Site(0, id(loop.take), id(dtype), dtype.num, dtype.itemsize, loop.conjugates)
         for index, function in enumerate(FUNCTIONS, len(LOOPS)):
             stand_in = cpython.method(function.name, entry, cpython.FASTCALL | cpython.KEYWORDS)
             route = self._routes[index] = Route(function, stand_in(index))
@@ -118,8 +118,6 @@ class NumpyHooks:
 
     def clear(self) -> None:
         self._table[:] = 0
-        for route in self._routes.values():
-            del route.labels[2:]
 
 
 def _objects() -> dict[str, Any]:

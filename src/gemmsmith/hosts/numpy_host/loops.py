@@ -6,8 +6,11 @@ hold the GIL, and it has no way to hear of an error.
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import or_
+
 from gemmsmith.cpu.runtime.cpython import TYPE, call, consumed, word
-from gemmsmith.dtypes import int32, int64
+from gemmsmith.dtypes import bool_, int32, int64
 from gemmsmith.hosts import verdicts
 from gemmsmith.hosts.numpy_host import state, tally
 from gemmsmith.hosts.numpy_host.state import EVERYTHING, FAVOURED, Shared, Site
@@ -58,22 +61,32 @@ def _serve(
     size |= {axis: lengths[1 + i] for i, axis in enumerate(dict.fromkeys("".join(core)))}
     sizes = Sizes(site.number, lengths[0], size["m"], size["n"], size["k"])
 
-    is_favoured = verdicts.is_favoured(sizes, shared.permits_fewer != 0) & (site.conjugates == 0)
+    own_steps = iter(range(3, 9))
+    strides = [{axis: steps[next(own_steps)] for axis in axes} for axes in core]
+    is_strided = reduce(or_, (_is_strided(x, size, site.itemsize) for x in strides[:2]))
+
+    is_favoured = verdicts.is_favoured(sizes, shared.permits_fewer != 0, is_strided)
+    is_favoured &= site.conjugates == 0  # That takes a copy.
     is_ours = (shared.mode == EVERYTHING) | (shared.mode == FAVOURED) & is_favoured
     is_brief = (sizes.work < tally.BRIEF_WORK) & ~is_ours
     row = tally.row_of(Pointer.at(shared.table, int64), index, tally.mixed(*sizes), sizes, is_brief)
     with tally.counted(row, is_brief) as side:
         with when(is_ours & verdicts.is_possible(sizes) & (call("Py_IsInitialized") & 1 != 0)):
-            views, own_steps = stack(int64, 3 * 7 + 1), iter(range(3, 9))
-            for i, (axes, whole) in enumerate(zip(core, UFUNCS["matmul"], strict=True)):
-                strides = (steps[next(own_steps)] if axis in axes else 0 for axis in whole)
-                shape = (size[axis] for axis in whole)
-                for j, x in enumerate((arrays[i], sizes.batch, *shape, steps[i], *strides)):
+            views = stack(int64, 3 * 7 + 1)
+            for i, axes in enumerate(UFUNCS["matmul"]):
+                shape = sizes.batch, *(size[axis] for axis in axes)
+                apart = steps[i], *(strides[i].get(axis, 0) for axis in axes)
+                for j, x in enumerate((arrays[i], *shape, *apart)):
                     views[7 * i + j] = x
             _take(index, views, views + 3 * 7)
             side.value = views[3 * 7]
         with when(side.value == 0):
             call(site.original, arrays, lengths, steps, data)
+
+
+def _is_strided(strides: dict[str, Value], size: dict[str, Index], itemsize: Value) -> Value:
+    is_apart = [(stride != itemsize) & (size[axis] > 1) for axis, stride in strides.items()]
+    return is_apart[0] & is_apart[1] if len(is_apart) == 2 else constant(False, bool_)
 
 
 @subroutine

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmsmith import forks
 from gemmsmith.cpu.runtime.cpython import immortal
 from gemmsmith.hosts import faults, settings, verdicts
 from gemmsmith.hosts.numpy_host import flags, functions, gate, tally
@@ -24,6 +25,7 @@ class Route:
         self.function, self._stand_in = function, immortal(stand_in)
         self.labels: list[tuple[str, str] | None] = [("any", OTHER_SHAPES), None]
         """The type and shape that a verdict names, or None for a call that is not listed."""
+        self._indices = {label: index for index, label in enumerate(self.labels)}
         place = _Global if function.name == "einsum" else _Implementation
         self._place = place(function.name)
         self.original = immortal(self._place.get())
@@ -42,10 +44,13 @@ class Route:
             if faults.is_interruption(error):
                 raise
             is_ours, work, label = False, 0, None
-        index = 1 if label is None or (self.function.name == "tensordot" and not is_ours) else 0
-        if not index and len(self.labels) < 2 * tally.ROWS:
-            self.labels.append(label)
-            index = len(self.labels) - 1
+        if self.function.name == "tensordot" and not is_ours:
+            label = None
+        with forks.exclusive():
+            if label not in self._indices and len(self.labels) < 2 * tally.ROWS:
+                self.labels.append(label)
+                self._indices[label] = len(self.labels) - 1
+        index = self._indices.get(label, 0)
         is_brief = work < tally.BRIEF_WORK and not is_ours
         return gate.JUDGED + gate.IS_OURS * is_ours + gate.IS_BRIEF * is_brief + gate.LABEL * index
 

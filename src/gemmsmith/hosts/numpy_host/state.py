@@ -43,6 +43,7 @@ class Site(NamedTuple):
     take: Any
     dtype: Any = 0
     number: Any = 0
+    itemsize: Any = 0
     conjugates: Any = 0
     """Whether the loop conjugates its first operand."""
     judge: Any = 0

@@ -74,7 +74,7 @@ def rescue(error: BaseException, take: Callable[..., None], *arrays: Array) -> i
     is_main = threading.current_thread() is threading.main_thread()
     outcome = loops.RAISE_IN_MAIN_THREAD if is_main else loops.RAISE_IN_THIS_THREAD
     try:
-        faults.again(partial(take, *arrays))
+        faults.again(partial(take, *arrays), error)
     except Exception:
         return outcome
     return outcome | loops.COMPUTED
