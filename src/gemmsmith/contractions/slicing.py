@@ -11,7 +11,7 @@ from gemmsmith.contractions.network import Network, Step, Tensor
 from gemmsmith.problem import Temporary
 from gemmsmith.tracer import ceil_div
 
-SLICE_BYTES = 2 << 20
+SLICE_BYTES = 4 << 20
 """Of the largest intermediate. An operand that every slice reads whole may be no larger."""
 SHORTEST_RUN = 2048
 """The bytes of each array that a slice must have together."""
@@ -31,7 +31,6 @@ class Slices(NamedTuple):
 
 def slices(network: Network, steps: Sequence[Step]) -> Slices | None:
     """Along the index of the result that spares the most memory, if any spares much."""
-    import os; global SLICE_BYTES; SLICE_BYTES = int(os.environ.get("S", 2048)) << 10
     found = [x for label in steps[-1].out.strides if (x := _along(label, network, steps))]
     return max(found, key=lambda x: (len(x.sliced), len(x.starts)), default=None)
 
