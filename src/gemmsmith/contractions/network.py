@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemmsmith.arrays import View
@@ -125,10 +125,12 @@ class Network:
             return [*kept[:-1], *new, own[-1]]
         if not new:
             return kept
-        if summed and self._count(new) <= FEW and self._count(own) > FEW * FEW:
+        is_transform = self._count(new) <= min(FEW, 4 * self._count(summed))
+        if summed and is_transform and self._count(own) > FEW * FEW:
             # The new axes take the place of the sum, so that both arrays are one stream.
             place = sum(label in wanted for label in own[: own.index(summed[-1])])
-            if set(batch) <= set(kept[:place]) and kept[:place]:
+            is_stream = place == len(kept) or self._count(kept[place:]) >= axes.LONG_RUN
+            if is_stream and place and set(batch) <= set(kept[:place]):
                 return [*kept[:place], *new, *kept[place:]]
         last = next(label for label in reversed(wanted) if label in (*free, *new))
         return [*batch, *free, *new] if last in new else [*batch, *new, *free]

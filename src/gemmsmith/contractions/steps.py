@@ -13,7 +13,7 @@ from gemmsmith.dtypes import DType
 from gemmsmith.epilogue import Epilogue
 from gemmsmith.planning import estimation
 from gemmsmith.precision import Precision
-from gemmsmith.problem import HOST, A, B, Contraction, Layout, Place, Problem
+from gemmsmith.problem import HOST, B, Contraction, Layout, Place, Problem
 from gemmsmith.schedule import Executable, axes
 
 
@@ -26,7 +26,9 @@ class Served(NamedTuple):
 
 def serve(step: Contraction, device: str, home: str) -> Iterator[Served]:
     # Only a product has the order of reproducible sums, and an estimate of its own.
-    needs_product = step.epilogue.needs_estimate or (step.is_unary and step.has_fixed_order and step.k > 1)
+    needs_product = step.epilogue.needs_estimate or (
+        step.is_unary and step.has_fixed_order and step.k > 1
+    )
     if backends.named(device).serves_contractions and not needs_product:
         yield _served(step, device, home)
         return

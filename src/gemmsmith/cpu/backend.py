@@ -69,7 +69,7 @@ class Cpu(Backend):
         self, problem: Problem, kernel: str | None = None, on_host: bool = True
     ) -> CpuExecutable:
         if isinstance(problem, Contraction):
-            if not kernel and (plain := tensors.as_matrices(problem)):
+            if not kernel and (plain := tensors.as_matrices(problem, self.machine)):
                 return self.prepare(plain)
             planned = self._plan(problem, kernel, is_rounded=False)
         elif problem.groups:

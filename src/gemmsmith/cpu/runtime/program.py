@@ -25,7 +25,7 @@ from gemmsmith.cpu.target import Target
 from gemmsmith.dtypes import int64, uint8
 from gemmsmith.problem import Result
 from gemmsmith.schedule import WORKSPACE, Schedule, Workspace
-from gemmsmith.tracer import Pointer, Value, constant, parameter, pointer_parameter, round_up, when
+from gemmsmith.tracer import Pointer, constant, parameter, pointer_parameter, round_up, when
 
 PRODUCTS_WITH_GIL = 1 << 16
 """A kernel with no more multiplications keeps the GIL, which could take far longer to win back."""

@@ -30,10 +30,16 @@ class Products:
         ways = [needed]
         if (more := axes.to_join(problem, needed)) != needed:
             ways += [more] if axes.nbytes(problem, more) <= self.most_bytes else []
-        return [min((self._after(problem, x, order, solver) for x in ways), key=attrgetter("seconds"))]
+        return [
+            min((self._after(problem, x, order, solver) for x in ways), key=attrgetter("seconds"))
+        ]
 
     def _after(
-        self, problem: Contraction, operands: tuple[int, ...], order: list[axes.Axis], solver: Solver
+        self,
+        problem: Contraction,
+        operands: tuple[int, ...],
+        order: list[axes.Axis],
+        solver: Solver,
     ) -> Schedule:
         copies, problem = axes.with_copies(problem, operands, order)
         plain = axes.as_product(problem, *axes.sides(problem))

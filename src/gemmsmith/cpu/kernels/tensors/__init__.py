@@ -3,8 +3,9 @@
 boxes        walking through an array of any rank, a box at a time
 moves        copying a tile, in whichever way suits how it lies
 traffic      what it costs to visit memory in boxes
-gathered     the kernel that gathers boxes as it packs, and `gathering` the choice of its boxes
-elementwise  the kernel that multiplies lane by lane, and `sweeping` the choice of its tile
+gathered     the kernel that gathers boxes as it packs, and `fetching` its prefetching
+shaping      the choice of its boxes, and `gathering` the rest of its plan
+elementwise  the kernel that multiplies lane by lane, and `sweeping` its plan
 parts        splitting a deep K among threads
 """
 
@@ -16,9 +17,10 @@ from gemmsmith.schedule.rewrites import Transpose
 from gemmsmith.schedule.rewrites.products import Products
 
 MOST_COPIED_BYTES = 18 << 20
+THIN = 8, 128
 
 
-def as_matrices(problem: Contraction) -> Problem | None:
+def as_matrices(problem: Contraction, target: Target) -> Problem | None:
     """The plain product, if it is no more than that, with memory running within each matrix."""
     batch, rows, columns = axes.Roles.of(problem)
     if problem.is_unary or max(map(len, (rows, columns, problem.summed))) > 1:
@@ -27,7 +29,10 @@ def as_matrices(problem: Contraction) -> Problem | None:
         return None
     if (rows or columns) and axes.fastest(problem.kept, OUT) in batch:
         return None
-    return axes.as_product(problem, *axes.sides(problem))
+    plain = axes.as_product(problem, *axes.sides(problem))
+    # Where memory sets the pace, `gathered` may gain by fetching a whole box ahead.
+    is_thin = THIN[0] < min(plain.m, plain.n, plain.k) <= THIN[1] and not plain.is_symmetric
+    return None if is_thin and axes.nbytes(problem, (A, B, OUT)) > 4 * target.caches.l2 else plain
 
 
 def _copies_too_much(problem: Problem, target: Target) -> str | None:

@@ -27,8 +27,8 @@ from gemmsmith.tracer import (
     when,
 )
 
-MOST_AXES = 72
-"""Each has a length of at least 2, but for a few that stand in for none."""
+MOST_AXES = 128
+"""More than subscripts can name."""
 SIZE, SIDE, STRIDES, RECORD = 0, 1, 2, 5
 """The words of an axis in a table: its length, a box's side, and the strides of three arrays."""
 _ARRAYS = RECORD - STRIDES
@@ -63,14 +63,16 @@ def records(cuts: Iterable[Cut]) -> list[int]:
     return [word for (size, strides), side in cuts for word in (size, side, *strides)]
 
 
-def launched(problem: Contraction, tiles: Sequence[tuple[Axis, Axis]]) -> Problem:
+def launched(problem: Contraction, tiles: Sequence[Sequence[Axis]]) -> Problem:
     """What a kernel is given: each of a, b and out as the matrix along two of its axes."""
     plain = axes.as_product(axes.with_axes(problem, (), ()), axes.UNIT, axes.UNIT)
     layouts = [
         replace(layout, row_stride=down.strides[i], column_stride=across.strides[i])
         for i, (layout, (down, across)) in enumerate(zip(plain.layouts, tiles, strict=True))
     ]
-    return replace(plain, shares_address=False, n=problem.batch_count, k=problem.k).with_layouts(layouts)
+    return replace(plain, shares_address=False, n=problem.batch_count, k=problem.k).with_layouts(
+        layouts
+    )
 
 
 class Walk:

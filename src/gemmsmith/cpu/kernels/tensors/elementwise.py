@@ -5,7 +5,7 @@ A *tile* has two of the axes, and vectors run along its rows. Either axis may be
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -17,15 +17,14 @@ from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
 from gemmsmith.cpu.kernels.tensors.boxes import RECORD, Walk
 from gemmsmith.cpu.kernels.tensors.moves import Move, Store, move
 from gemmsmith.cpu.kernels.vectors import fold_each, in_vectors
+from gemmsmith.dtypes import int64
 from gemmsmith.problem import OUT
 from gemmsmith.tiles import Matrix
-from gemmsmith.dtypes import int64
 from gemmsmith.tiles.matrix import lanes_below
 from gemmsmith.tracer import Index, Value, Variable, constant, loop, select, when
 
 CHAINS = 4
 """Sums along a row that are in flight at once."""
-
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,13 @@ def elementwise(config: Config, sizes: Sizes, product: Product, task: Task) -> N
 
 
 def _add(
-    arithmetic: Arithmetic, totals: Matrix, is_first: Value, i: Index, j: Index, sums: Value, count: Any
+    arithmetic: Arithmetic,
+    totals: Matrix,
+    is_first: Value,
+    i: Index,
+    j: Index,
+    sums: Value,
+    count: Any,
 ) -> None:
     total = Variable(sums)
     with when(~is_first):
@@ -108,7 +113,9 @@ def _add(
     totals.store(i, j, total.value)
 
 
-def _across(config: Config, tiles: Sequence[Matrix], rows: Value, columns: Value, emit: Store) -> None:
+def _across(
+    config: Config, tiles: Sequence[Matrix], rows: Value, columns: Value, emit: Store
+) -> None:
     """Each lane has a result of its own."""
     arithmetic = config.arithmetic
 
@@ -128,7 +135,9 @@ def _across(config: Config, tiles: Sequence[Matrix], rows: Value, columns: Value
         in_vectors(columns, arithmetic.lanes, alone)
 
 
-def _along(config: Config, tiles: Sequence[Matrix], rows: Value, columns: Value, emit: Store) -> None:
+def _along(
+    config: Config, tiles: Sequence[Matrix], rows: Value, columns: Value, emit: Store
+) -> None:
     """The lanes share a sum."""
     arithmetic, lanes = config.arithmetic, config.arithmetic.lanes
 
@@ -157,7 +166,12 @@ def _along(config: Config, tiles: Sequence[Matrix], rows: Value, columns: Value,
 
 
 def _plus_term(
-    arithmetic: Arithmetic, total: Value, tiles: Sequence[Matrix], i: Value, j: Value, count: Value | None
+    arithmetic: Arithmetic,
+    total: Value,
+    tiles: Sequence[Matrix],
+    i: Value,
+    j: Value,
+    count: Value | None,
 ) -> Value:
     """Lanes past `count` are zero in every factor, so they add nothing and raise no flag."""
     factors = [_load(tile, i, j, arithmetic.lanes, count) for tile in tiles]

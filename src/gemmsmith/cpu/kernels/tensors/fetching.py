@@ -20,7 +20,9 @@ MOST_LINES = 1 << 14
 def lines_of(cuts: Iterable[Cut], array: int, itemsize: int) -> list[int]:
     """An offset in each cache line of a box, wherever it starts. There are none if it is sparse."""
     run, starts = itemsize, np.zeros(1, np.int64)
-    for stride, side in sorted(((x.axis.strides[array], x.side) for x in cuts), key=lambda x: abs(x[0])):
+    for stride, side in sorted(
+        ((x.axis.strides[array], x.side) for x in cuts), key=lambda x: abs(x[0])
+    ):
         if 0 <= stride <= run + CACHE_LINE and len(starts) == 1:
             run += stride * (side - 1)
         elif len(starts) * side > MOST_LINES:
@@ -28,7 +30,11 @@ def lines_of(cuts: Iterable[Cut], array: int, itemsize: int) -> list[int]:
         else:
             starts = (np.arange(side)[:, None] * stride + starts).ravel()
     within = [*range(0, run, CACHE_LINE), run - 1] if run > itemsize else [0]
-    return (starts[:, None] + within).ravel().tolist() if len(starts) * len(within) <= MOST_LINES else []
+    return (
+        (starts[:, None] + within).ravel().tolist()
+        if len(starts) * len(within) <= MOST_LINES
+        else []
+    )
 
 
 class Stream(NamedTuple):

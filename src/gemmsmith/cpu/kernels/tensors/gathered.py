@@ -16,15 +16,15 @@ from gemmsmith.cpu.kernels.division import share_of
 from gemmsmith.cpu.kernels.packed import config as packed
 from gemmsmith.cpu.kernels.packed.microkernel import Strip, Sums
 from gemmsmith.cpu.kernels.packed.panels import Panels, pack_lhs, pack_rhs
-from gemmsmith.cpu.kernels.packed.strips import multiply_strip
+from gemmsmith.cpu.kernels.packed.strips import in_whole_tiles, multiply_strip
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.kernels.tensors.boxes import MOST_AXES, RECORD, SIDE, SIZE, STRIDES, Walk
 from gemmsmith.cpu.kernels.tensors.fetching import Ahead, Stream
 from gemmsmith.cpu.kernels.tensors.moves import Move, move
-from gemmsmith.dtypes import DType, int64
+from gemmsmith.dtypes import int64
 from gemmsmith.problem import OUT, A, B
-from gemmsmith.tiles import Matrix
+from gemmsmith.tiles import Matrix, Output
 from gemmsmith.tracer import (
     Index,
     Pointer,
@@ -39,11 +39,14 @@ from gemmsmith.tracer import (
     when,
 )
 
+COLUMNS, ROWS, DEPTH = range(3)
+"""The groups. The batch is walked with the columns."""
+
 
 @dataclass(frozen=True)
 class Config:
     packed: packed.Config
-    moves: tuple[Move, Move, Move]
+    moves: tuple[Move, ...]
     """Of a, b and out."""
     packs_rhs: bool
     """Whether a gathered `b` is made into panels, or read as it is."""
@@ -77,11 +80,11 @@ class Sizes(NamedTuple):
     depth_boxes: Index
     totals_step: Index
     """From the totals of one box of rows to those of the next, or 0 if none need be kept."""
-    groups: tuple[Span, Span, Span]
+    groups: tuple[Span, ...]
     """The batch with the columns, the rows, and K."""
-    nests: tuple[Span, Span, Span]
+    nests: tuple[Span, ...]
     """For a, b and out, a list in the table: the axes of its box, of which the tile's are last."""
-    lines: tuple[Span, Span, Span]
+    lines: tuple[Span, ...]
     """For each, another list: the offsets of its box's lines, and how many tiles fetch those."""
     lines_per_tile: Index
     buffers: tuple[Buffer, ...]
@@ -104,12 +107,19 @@ def gathered(config: Config, sizes: Sizes, product: Product, task: Task) -> None
         with box.tiles(array, buffer, down, config.moves[array]) as tile:
             move(config.moves[array], source.shifted(tile.offset), tile.buffer.store, *tile.shape)
 
+    def scatter(sums: Matrix, result: Output) -> None:
+        how = config.moves[OUT]
+        result = replace(result, matrix=result.matrix.T) if how.way == "to columns" else result
+        with box.tiles(OUT, sums, ROWS, how) as tile:
+            move(how, tile.buffer, result.shifted(tile.offset).write, *tile.shape)
+
     rows.seek(0)  # `b` is gathered before any row is.
     first, stop = share_of(task.index, sizes.tasks, sizes.units)
     with loop(first, stop) as index:
         unit, following = Unit.of(sizes, index), Unit.of(sizes, minimum(index + 1, stop - 1))
         outer.seek(unit.box)
         n = box.measure(COLUMNS)
+        in_out = in_whole_tiles(inner, n) if inner.stores_sums else 0
 
         with depths.over(unit.front, unit.back) as layer:
             k, is_last = box.measure(DEPTH), layer == unit.back - 1
@@ -124,6 +134,8 @@ def gathered(config: Config, sizes: Sizes, product: Product, task: Task) -> None
             with rows.over(unit.top, unit.bottom) as number:
                 m = box.measure(ROWS)
                 sums = totals.shifted((number - unit.top) * sizes.totals_step)
+                result = product.out.shifted(unit.part * sizes.part_stride)
+                own = result.shifted(box.offset(OUT))
                 gather(A, a, ROWS)
                 streams = _streams(sizes, product, box, (unit, following), number, layer)
                 with loop(0, m, inner.rows) as i:
@@ -136,7 +148,7 @@ def gathered(config: Config, sizes: Sizes, product: Product, task: Task) -> None
                     strip = Strip(
                         a=lhs,
                         b=rhs,
-                        sums=Sums(sums.at(i, 0), 0, sums.at(i, 0)),
+                        sums=Sums(own.matrix.at(i, 0), in_out, sums.at(i, 0)),
                         rows=height,
                         columns=n,
                         words=ceil_div(k, multiplier.depth),
@@ -145,11 +157,11 @@ def gathered(config: Config, sizes: Sizes, product: Product, task: Task) -> None
                     )
                     multiply_strip(inner, strip)
 
-                with when(is_last), box.tiles(OUT, sums, ROWS, config.moves[OUT]) as tile:
-                    out = product.out.shifted(tile.offset + unit.part * sizes.part_stride)
-                    if config.moves[OUT].way == "to columns":
-                        out = replace(out, matrix=out.matrix.T)
-                    move(config.moves[OUT], tile.buffer, out.write, *tile.shape)
+                with when(is_last):
+                    if inner.stores_sums:
+                        own.at(0, in_out).write_block(sums, m, n - in_out, inner.lanes)
+                    else:
+                        scatter(sums, result)
 
 
 class Unit(NamedTuple):
@@ -193,11 +205,10 @@ def _streams(
     )
     return tuple(
         Stream(start.pointer.address, sizes.table + first, select(is_due, tiles, 0))
-        for start, (first, tiles), is_due in zip(starts, sizes.lines, (True, ends_rows, is_last), strict=True)
+        for start, (first, tiles), is_due in zip(
+            starts, sizes.lines, (True, ends_rows, is_last), strict=True
+        )
     )
-
-
-COLUMNS, ROWS, DEPTH = range(3)
 
 
 class Rows(NamedTuple):
@@ -243,7 +254,11 @@ class Box:
     @contextmanager
     def tiles(self, array: int, buffer: Matrix, down: int, how: Move) -> Iterator[Tile]:
         """Repeat the block for each tile of an array's box. Group `down` gives the buffer's rows."""
-        table, (start, rank), rows = self._sizes.table, self._sizes.nests[array], self._sizes.groups[down]
+        table, (start, rank), rows = (
+            self._sizes.table,
+            self._sizes.nests[array],
+            self._sizes.groups[down],
+        )
 
         def step(axis: Value) -> Value:
             is_down = (axis >= rows.first) & (axis < rows.first + rows.rank)
@@ -253,7 +268,10 @@ class Box:
         with loop(rank - 2) as i:
             axis, record = table[start + i], self._nest + i * RECORD
             record[SIZE], record[SIDE] = self._extents[axis], 1
-            record[STRIDES], record[STRIDES + 1] = table[axis * RECORD + STRIDES + array], step(axis)
+            record[STRIDES], record[STRIDES + 1] = (
+                table[axis * RECORD + STRIDES + array],
+                step(axis),
+            )
             record[STRIDES + 2] = 0
             count.value *= self._extents[axis]
         row, column = table[start + rank - 2], table[start + rank - 1]

@@ -54,13 +54,19 @@ def move(how: Move, source: Matrix, store: Store, rows: Value, columns: Value) -
 
 
 def _square(
-    lanes: int, source: Matrix, store: Store, corner: tuple[Value, Value], shape: tuple[Value, Value]
+    lanes: int,
+    source: Matrix,
+    store: Store,
+    corner: tuple[Value, Value],
+    shape: tuple[Value, Value],
 ) -> None:
     """Give `store` a square of the transpose of `source`.
 
     At an edge the last line stands in for those past it, so it is stored after them.
     """
     (top, left), (rows, columns) = corner, shape
-    lines = [source.load(minimum(top + i, rows - 1), left, lanes, columns - left) for i in range(lanes)]
+    lines = [
+        source.load(minimum(top + i, rows - 1), left, lanes, columns - left) for i in range(lanes)
+    ]
     for j, line in reversed(list(enumerate(transposed(lines)))):
         store(minimum(left + j, columns - 1), top, line, rows - top)

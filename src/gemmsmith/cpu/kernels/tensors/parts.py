@@ -48,5 +48,8 @@ def split(problem: Contraction, parts: int) -> tuple[Contraction, int, Contracti
         epilogue=problem.epilogue,
         precision=Precision(total, total, problem.precision.acc),
     )
-    kept = (Axis(x.size, (stride, 0, x.strides[-1])) for x, stride in zip(problem.kept, strides, strict=True))
+    kept = (
+        Axis(x.size, (stride, 0, x.strides[-1]))
+        for x, stride in zip(problem.kept, strides, strict=True)
+    )
     return summing, step, axes.with_axes(adding, kept, [Axis(parts, (step, 0, 0))])

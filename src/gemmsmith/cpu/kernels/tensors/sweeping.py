@@ -66,13 +66,23 @@ def _tiles(problem: Contraction) -> list[tuple[int, int]]:
     nones = len(problem.batch), len(every) - 1
     if not problem.k:  # Only a tile's axes can be empty.
         return [(nones[0] + 1, max(nones[0] - 1, 0))]
-    return [(row, column) for column in sorted(found) for row in (*sorted(found), *nones) if row != column]
+    return [
+        (row, column)
+        for column in sorted(found)
+        for row in (*sorted(found), *nones)
+        if row != column
+    ]
 
 
 def _tiling(problem: Contraction, row: int, column: int, target: Target) -> Tiling:
     every, rank = _axes(problem), len(problem.batch) + 1
     arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
-    down, across, lanes, size = every[row], every[column], arithmetic.lanes, arithmetic.total.itemsize
+    down, across, lanes, size = (
+        every[row],
+        every[column],
+        arithmetic.lanes,
+        arithmetic.total.itemsize,
+    )
     sums_rows, sums_columns = row >= rank, column >= rank
     operands = problem.operands[: 1 if problem.is_unary else 2]
 
@@ -80,10 +90,14 @@ def _tiling(problem: Contraction, row: int, column: int, target: Target) -> Tili
         item, step = operands[array].dtype.itemsize, across.strides[array]
         if down.strides[array] != item or step in (0, item) or down.size < 4:
             return None
-        return Move("from columns", moves.lanes_for(target, arithmetic.total, operands[array].dtype))
+        return Move(
+            "from columns", moves.lanes_for(target, arithmetic.total, operands[array].dtype)
+        )
 
     stages = tuple(map(stage, range(len(operands))))
-    row_bytes, tile_bytes = (TRANSPOSED_ROW_BYTES, TRANSPOSED_BYTES) if any(stages) else (ROW_BYTES, TILE_BYTES)
+    row_bytes, tile_bytes = (
+        (TRANSPOSED_ROW_BYTES, TRANSPOSED_BYTES) if any(stages) else (ROW_BYTES, TILE_BYTES)
+    )
     columns = boxes.evened(max(across.size, 1), row_bytes // size, lanes)
     most_rows = max(tile_bytes // (round_up(columns, lanes) * size), STREAMS * sums_rows)
     rows = boxes.evened(max(down.size, 1), min(most_rows, 256), lanes if any(stages) else 1)
@@ -100,7 +114,9 @@ def _tiling(problem: Contraction, row: int, column: int, target: Target) -> Tili
     tile += sum(how.cycles(rows, columns) for how in stages if how)
     results = (1 if sums_rows else rows) * (PER_FOLD if sums_columns else vectors)
     writing = 1 if sums_columns else moving(OUT, across.strides[OUT])
-    cycles = boxes.count(cuts[:rank]) * (boxes.count(cuts[rank:]) * (tile + results) + results * writing)
+    cycles = boxes.count(cuts[:rank]) * (
+        boxes.count(cuts[rank:]) * (tile + results) + results * writing
+    )
 
     # Lines that one tile leaves in the cache serve the next.
     order = _order(problem, cuts)
@@ -152,4 +168,6 @@ def _scheduled(problem: Contraction, tiling: Tiling, count: int, step: int) -> S
         return Tasks(sizes(tasks), tasks, CACHE_LINE + buffers * buffer_bytes, details=details)
 
     launched = boxes.launched(problem, [(cuts[row].axis, cuts[column].axis)] * 3)
-    return Schedule.of(Launch(launched, elementwise, config, seconds, divide), seconds, "elementwise")
+    return Schedule.of(
+        Launch(launched, elementwise, config, seconds, divide), seconds, "elementwise"
+    )

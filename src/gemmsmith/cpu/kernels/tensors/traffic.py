@@ -48,5 +48,7 @@ def surcharge(problem: Contraction, plain: Problem, target: Target) -> float:
     lines = max(plain.m * plain.k, plain.k * plain.n, plain.m * plain.n) * CACHE_LINE
     apart = batch[:-1] if lines <= target.caches.l2 // 8 else batch
     cuts = [Cut(cut.axis) if cut.axis in apart else cut for cut in whole]
-    lost = (cycles(problem, x, cuts, target) - cycles(problem, x, whole, target) for x in (A, B, OUT))
+    lost = (
+        cycles(problem, x, cuts, target) - cycles(problem, x, whole, target) for x in (A, B, OUT)
+    )
     return sum(lost) * costs.CYCLE
