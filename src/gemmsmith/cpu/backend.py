@@ -15,6 +15,7 @@ from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels import (
     adding,
     direct,
+    fitted,
     logical,
     naive,
     packed,
@@ -37,7 +38,7 @@ from gemmsmith.problem import Problem, Result, Sum, Unsupported
 from gemmsmith.schedule import Backend, Choice, Executable, Family, Schedule, UserKernel, Workspace
 from gemmsmith.schedule.choice import choose
 
-FAMILIES = tuple(x.FAMILY for x in (naive, direct, packed, skinny, small, split_k, logical))
+FAMILIES = tuple(x.FAMILY for x in (naive, direct, packed, fitted, skinny, small, split_k, logical))
 BRIEF = object()
 """Stands for `kernel="direct"` where the caller has not asked for it."""
 MOST_PLANS = 512

@@ -8,6 +8,9 @@ from gemmsmith.problem import Layout, Problem, Result
 CYCLE = 0.3e-9
 MEMORY_BYTES_PER_CYCLE = 8
 """What one core streams from beyond its own caches."""
+L2_BYTES_PER_CYCLE = 24
+LATENCY = 4
+"""Cycles before a sum can take its next product."""
 
 
 def vector_cycles(layout: Layout, lanes: int) -> float:
@@ -33,5 +36,6 @@ def seconds(problem: Problem, target: Target, cycles: float) -> float:
     m, n, k = problem.m, problem.n, problem.k
     arrays = (problem.a, m * k), (problem.b, k * n), (problem.out, m * n)
     traffic = problem.batch_count * sum(x.dtype.itemsize * count for x, count in arrays)
+    from_l2 = max(0, min(traffic, target.caches.l2) - target.caches.l1) / L2_BYTES_PER_CYCLE
     streaming = max(0, traffic - target.caches.l2) / MEMORY_BYTES_PER_CYCLE
-    return (cycles + streaming) * CYCLE
+    return (cycles + from_l2 + streaming) * CYCLE

@@ -31,8 +31,6 @@ WIDE_BYTES = 1024
 """Rows further apart than this are separate streams to the hardware's prefetcher."""
 LONG_ROW_BYTES = 12 << 10
 """Longer rows are long streams as they are, and a tile's own prefetching serves them better."""
-LATENCY = 4
-"""Cycles before a sum can take its next product."""
 SETUP_CYCLES = 150
 
 
@@ -230,7 +228,7 @@ def _registers(arithmetic: Arithmetic, target: Target) -> int:
 
 def _step_cycles(height: float, vectors: int, arithmetic: Arithmetic) -> float:
     """A tile's multiply-adds, its loads or the latency of a sum, whichever takes longest."""
-    return max(height * vectors * arithmetic.cycles, (height + vectors) / 2, LATENCY) + 0.25
+    return max(height * vectors * arithmetic.cycles, (height + vectors) / 2, costs.LATENCY) + 0.25
 
 
 def _staging_cycles(layout: Layout, lanes: int) -> float:

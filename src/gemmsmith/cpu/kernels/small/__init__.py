@@ -15,6 +15,9 @@ from gemmsmith.schedule import Family, Schedule
 from gemmsmith.schedule.rewrites import Transpose
 from gemmsmith.schedule.rewrites.transpose import may_transpose
 
+SHALLOW = 8
+"""With no deeper a K, the time goes to writing the result, which is best done row by row."""
+
 
 def _schedules(problem: Problem, target: Target) -> list[Schedule]:
     return [schedule(problem, target) for schedule in _methods(problem, target)]
@@ -24,7 +27,7 @@ def _methods(problem: Problem, target: Target) -> list[Callable[[Problem, Target
     m, n, k = problem.m, problem.n, problem.k
     serves = {
         rows.schedule: n <= EXACT and k <= EXACT,
-        columns.by_lanes: n > EXACT and m <= EXACT and k <= EXACT,
+        columns.by_lanes: n > EXACT and k <= (EXACT if m <= EXACT else SHALLOW),
         columns.by_folds: columns.can_fold(problem, target),
     }
     return [method for method in serves if serves[method]]

@@ -5,7 +5,7 @@ Transposed, that is a tall matrix of points times a vector or a tiny matrix.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from gemmsmith.cpu.kernels.arithmetic import Arithmetic
 from gemmsmith.cpu.kernels.division import Run, runs_of, task_count
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
-from gemmsmith.cpu.kernels.small.weaves import Weave, has_woven_result, write_rows, writing_cycles
+from gemmsmith.cpu.kernels.rounding import EXACT
+from gemmsmith.cpu.kernels.small.weaves import Weave, has_woven_result, write_woven, writing_cycles
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.kernels.vectors import fold_each
 from gemmsmith.cpu.target import Target
@@ -23,6 +24,7 @@ from gemmsmith.schedule import Schedule
 from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import Index, Value, ceil_div, loop, minimum, when
 
+TALLEST_BAND = 4
 MOST_FOLDED_ROWS = 8
 MOST_FOLDED_VECTORS = 8
 """Along K. Up to so many, all the sizes of a range fill the same number."""
@@ -38,6 +40,8 @@ class Config:
     """The columns of a tile."""
     is_out_woven: bool
     b_weave: Weave | None = None
+    is_tall: bool = False
+    """Whether `a` has more rows, and is taken `m` at a time."""
 
 
 class Sizes(NamedTuple):
@@ -47,10 +51,16 @@ class Sizes(NamedTuple):
 def lengthwise(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
     """Each lane sums its own column, in the reproducible order."""
     arithmetic, lanes, depth = config.arithmetic, config.width, range(config.steps)
+    bands = ceil_div(batch.m, config.m) if config.is_tall else 1
 
-    with runs_of(task.index, sizes.tasks, batch.count, ceil_div(batch.n, lanes)) as run:
-        product = batch.item(run.line).to(arithmetic.operand)
-        a = [[product.a[i, k].splat(lanes) for k in depth] for i in range(config.m)]
+    with runs_of(task.index, sizes.tasks, batch.count * bands, ceil_div(batch.n, lanes)) as run:
+        product = batch.item(run.line // bands).to(arithmetic.operand)
+        rows: Sequence[Index] = range(config.m)
+        if config.is_tall:
+            top = run.line % bands * config.m
+            product = product.part(top, 0, batch.m - top, batch.n)
+            rows = [minimum(i, product.m - 1) for i in rows]
+        a = [[product.a[i, k].splat(lanes) for k in depth] for i in rows]
 
         def multiply(b: Matrix, count: Value | None) -> list[Value]:
             if config.b_weave:
@@ -100,7 +110,12 @@ def _write_tiles(
 ) -> None:
     def write(j: Value, count: Value | None) -> None:
         totals = [x.to(product.accumulator) for x in multiply(product.b.at(0, j), count)]
-        write_rows(product.out.at(0, j), totals, count, config.is_out_woven)
+        out = product.out.at(0, j)
+        if config.is_out_woven:
+            return write_woven(out, totals, count)
+        for i, total in enumerate(totals):
+            with when(product.m > i if config.is_tall else True):
+                out.write(i, 0, total, count)
 
     # A gap after the last column is no part of the array, so that column is in no whole tile.
     width, has_gaps = config.width, bool(config.b_weave and config.b_weave.has_gaps)
@@ -114,8 +129,11 @@ def _write_tiles(
 def by_lanes(problem: Problem, target: Target) -> Schedule:
     arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
     m, k, lanes = problem.m, problem.k, arithmetic.lanes
-    weave = Weave.of(problem.b, k, arithmetic)
-    config = Config(arithmetic, m, k, lanes, has_woven_result(problem, arithmetic), weave)
+    if is_tall := m > EXACT:
+        # The elements of a band of `a` stay in registers, beside a sum for each row.
+        m = max(1, min(TALLEST_BAND, (target.registers // arithmetic.registers - 2) // (k + 1)))
+    weave, is_out_woven = Weave.of(problem.b, k, arithmetic), has_woven_result(problem, arithmetic)
+    config = Config(arithmetic, m, k, lanes, is_out_woven, weave, is_tall)
     reading = weave.cycles(arithmetic) if weave else k * costs.vector_cycles(problem.b, lanes)
     return _schedule(lengthwise, config, problem, target, reading + m * k * arithmetic.cycles)
 
@@ -139,13 +157,14 @@ def by_folds(problem: Problem, target: Target) -> Schedule:
 def _schedule(
     kernel: Callable[..., None], config: Config, problem: Problem, target: Target, summing: float
 ) -> Schedule:
+    bands = problem.batch_count * ceil_div(problem.m, config.m)
     tiles = ceil_div(problem.n, config.width)
-    per_tile = summing + writing_cycles(problem, config.arithmetic, config.width)
-    per_product = (tiles + 1) * per_tile + problem.m * problem.k + 30
-    seconds = costs.seconds(problem, target, problem.batch_count * per_product)
+    writing = writing_cycles(problem, config.arithmetic, config.width) * config.m / problem.m
+    per_band = tiles * (summing + writing) + config.m * problem.k + 20
+    seconds = costs.seconds(problem, target, bands * per_band)
 
     def divide(threads: int) -> Tasks:
-        tasks = task_count(problem.batch_count * tiles, seconds, threads)
+        tasks = task_count(bands * tiles, seconds, threads)
         details = {"method": kernel.__name__, "tile": f"{config.m} x {config.width}"}
         return Tasks(Sizes(tasks), tasks, details=details)
 

@@ -59,12 +59,8 @@ def has_woven_result(problem: Problem, arithmetic: Arithmetic) -> bool:
     return weave is not None and not weave.has_gaps
 
 
-def write_rows(out: Output, totals: Sequence[Value], count: Value | None, is_woven: bool) -> None:
-    """Finish the first vector of every row of a result."""
-    if not is_woven:
-        for i, total in enumerate(totals):
-            out.write(i, 0, total, count)
-        return
+def write_woven(out: Output, totals: Sequence[Value], count: Value | None) -> None:
+    """Finish the first vector of every row of a result that has no gaps."""
     lanes, reach = totals[0].lanes, None if count is None else count * len(totals)
     results = [out.finish(x, out.load_inputs(i, 0, lanes, count)) for i, x in enumerate(totals)]
     for i, values in enumerate(interleaved(results)):
@@ -72,7 +68,7 @@ def write_rows(out: Output, totals: Sequence[Value], count: Value | None, is_wov
 
 
 def writing_cycles(problem: Problem, arithmetic: Arithmetic, lanes: int) -> float:
-    """The cost of `write_rows`."""
+    """The cost of finishing a vector of every row, woven or not."""
     cycles = problem.m * costs.writing_cycles(problem, lanes)
     if has_woven_result(problem, arithmetic):
         cycles -= problem.m * costs.vector_cycles(problem.out, lanes)
