@@ -84,7 +84,9 @@ class Arithmetic:
 
     def load(self, matrix: Matrix, row: Index, column: Index, count: Index | None = None) -> Value:
         """A vector of a row, with its lanes in the order that is cheapest to compute in."""
-        vector = matrix.load(row, column, self.operand_lanes, count)
+        return self.ordered(matrix.load(row, column, self.operand_lanes, count))
+
+    def ordered(self, vector: Value) -> Value:
         is_parted = self.total.is_complex and not self.is_interleaved
         return vector[self._lane_order()] if is_parted else vector
 

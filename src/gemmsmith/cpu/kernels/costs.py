@@ -11,11 +11,20 @@ MEMORY_BYTES_PER_CYCLE = 8
 L2_BYTES_PER_CYCLE = 24
 LATENCY = 4
 """Cycles before a sum can take its next product."""
+SHALLOW = 8
+"""With no deeper a K, the time goes to writing the result, which is quickest in long runs."""
 
 
 def vector_cycles(layout: Layout, lanes: int) -> float:
     """The cost of moving `lanes` elements of a row to or from a register."""
     return 1 if layout.has_contiguous_rows or not layout.column_stride else 1.2 * lanes
+
+
+def loading_cycles(layout: Layout, lanes: int) -> float:
+    """The same for a load, which takes every other element from two vectors."""
+    size = layout.dtype.itemsize
+    skips = layout.column_stride == 2 * size and layout.row_stride != size
+    return 2.5 if skips else vector_cycles(layout, lanes)
 
 
 def conversion_cycles(layout: Layout) -> float:

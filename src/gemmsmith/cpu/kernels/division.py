@@ -8,12 +8,27 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gemmsmith.cpu.kernels.task import CACHE_LINE
-from gemmsmith.tracer import Index, Value, Variable, ceil_div, loop_while, minimum, select
+from gemmsmith.tracer import Index, Value, Variable, ceil_div, loop_while, minimum, select, when
 
 TASKS_PER_THREAD = 4
 SHORTEST_TASK = 2e-6
 LONGEST_TASK = 0.02
 """Seconds, on average. Drawing a task costs a cache miss, and Ctrl-C waits for one to end."""
+EVEN_SHARE = 25e-6
+"""A thread's part of a launch that is shorter than this is likely to fit its L2."""
+
+
+class Shares(NamedTuple):
+    tasks: Any
+    are_even: Any
+
+
+def shares_for(units: int, seconds: float, threads: int) -> Shares:
+    """A thread tends to draw the same first task in each call. If that is its only one, a repeated
+    product finds each part in the cache that last held it, which gains more than balance would."""
+    if seconds < threads * EVEN_SHARE:
+        return Shares(min(threads, units), True)
+    return Shares(task_count(units, seconds, threads), False)
 
 
 def task_count(units: int, seconds: float, threads: int) -> int:
@@ -48,6 +63,16 @@ def share_of(task: Value, tasks: Index, units: Value) -> tuple[Value, Value]:
     return first, select(task < busy, stop, first)
 
 
+def own_units(task: Value, shares: Shares, units: Value) -> tuple[Value, Value]:
+    """The first unit of a task, and that of the next. Division is slow, so a lone task does none."""
+    first, stop = Variable(0), Variable(units)
+    with when(shares.are_even == 0):
+        first.value, stop.value = share_of(task, shares.tasks, units)
+    with when((shares.are_even != 0) & (shares.tasks > 1)):
+        first.value, stop.value = (ceil_div(units * (task + i), shares.tasks) for i in (0, 1))
+    return first.value, stop.value
+
+
 class Run(NamedTuple):
     """Consecutive units of one line."""
 
@@ -57,9 +82,9 @@ class Run(NamedTuple):
 
 
 @contextmanager
-def runs_of(task: Value, tasks: Index, lines: Value, length: Value) -> Iterator[Run]:
+def runs_of(task: Value, shares: Shares, lines: Value, length: Value) -> Iterator[Run]:
     """Repeat the body for each line, of `length` units, in which a task has a share."""
-    first, stop = share_of(task, tasks, lines * length)
+    first, stop = own_units(task, shares, lines * length)
     line, start, left = Variable(first // length), Variable(first % length), Variable(stop - first)
     with loop_while(lambda: left.value > 0):
         count = minimum(left.value, length - start.value)

@@ -1,4 +1,4 @@
-"""The family for operands that fit in cache: the row kernel of `direct`, with a tile to suit.
+"""The family for operands that fit in cache: the kernels of `direct`, with a tile to suit.
 
 It copies nothing and masks its edges, so it wins where `packed` and `skinny` would spend their
 time on setting out: in batches of modest matrices, and with rows narrower than a tile.
@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.direct.kernels import SPAN, Config, Sizes, by_rows
-from gemmsmith.cpu.kernels.division import task_count
-from gemmsmith.cpu.kernels.launch import Launch, Tasks
+from gemmsmith.cpu.kernels.direct.kernels import SPAN, Config, by_dots, by_rows, chains_of
+from gemmsmith.cpu.kernels.direct.planning import launch
 from gemmsmith.cpu.kernels.rounding import crowds_l1
 from gemmsmith.cpu.kernels.skinny.cutting import starvation
+from gemmsmith.cpu.kernels.weaves import Weave
 from gemmsmith.cpu.target import Target
-from gemmsmith.problem import Problem
+from gemmsmith.problem import Layout, Problem
 from gemmsmith.schedule import Family, Schedule
 from gemmsmith.schedule.rewrites import Transpose
 from gemmsmith.tiles import SUM_BLOCK
@@ -24,18 +24,25 @@ TALLEST = 8
 """Each row's address takes a register."""
 FITTED_ROWS = 32
 """With more, the rows that the last tile wastes do not matter."""
+PER_BLOCK = 40
+"""Cycles to find a block's rows."""
 
 
 def schedules(problem: Problem, target: Target) -> list[Schedule]:
-    config = min(_tiles(problem, target), key=lambda x: _cycles(problem, x, target))
-    seconds = costs.seconds(problem, target, _cycles(problem, config, target))
-    units = problem.batch_count * ceil_div(problem.m, config.height) * ceil_div(problem.n, SPAN)
+    config = min(_tiles(problem, target), key=lambda x: _rows_cycles(problem, x, target))
+    offers = [(by_rows, config, _rows_cycles(problem, config, target))]
+    if not problem.has_fixed_order:
+        config = _dots_tile(problem, target)
+        offers.append((by_dots, config, _dots_cycles(problem, config, target)))
+    return [
+        launch(problem, kernel, config, costs.seconds(problem, target, cycles)).scheduled()
+        for kernel, config, cycles in offers
+    ]
 
-    def divide(threads: int) -> Tasks:
-        tasks = task_count(units, seconds, threads)
-        return Tasks(Sizes(tasks), tasks, details={"tile": f"{config.height} x {config.width}"})
 
-    return [Launch(problem, by_rows, config, seconds, divide).scheduled()]
+def _fitted(size: int, most: int) -> int:
+    """The side of the fewest and smallest tiles that cover it."""
+    return ceil_div(size, ceil_div(size, most)) if size <= FITTED_ROWS else most
 
 
 def _tiles(problem: Problem, target: Target) -> list[Config]:
@@ -47,15 +54,15 @@ def _tiles(problem: Problem, target: Target) -> list[Config]:
         # Besides the sums, a row of `b` is in registers.
         height = min(TALLEST, registers // vectors - 1)
         if height > 0 and vectors * arithmetic.lanes <= SPAN:
-            height = ceil_div(m, ceil_div(m, height)) if m <= FITTED_ROWS else height
+            height = _fitted(m, height)
             tiles.append(Config(arithmetic, height, vectors * arithmetic.lanes, stores_sums))
     return tiles
 
 
-def _cycles(problem: Problem, config: Config, target: Target) -> float:
+def _rows_cycles(problem: Problem, config: Config, target: Target) -> float:
     m, n, k, a, b = problem.m, problem.n, problem.k, problem.a, problem.b
     arithmetic, height, lanes = config.arithmetic, config.height, config.arithmetic.lanes
-    per_load = costs.vector_cycles(b, lanes) / 2 + costs.conversion_cycles(b)
+    per_load = costs.loading_cycles(b, lanes) / 2 + costs.conversion_cycles(b)
     # Each band of rows reads its span of `b` anew.
     span_bytes = k * min(n, SPAN) * b.dtype.itemsize
     if m > height and (span_bytes > target.caches.l1 or (crowds_l1(b.row_stride) and k > 16)):
@@ -69,8 +76,55 @@ def _cycles(problem: Problem, config: Config, target: Target) -> float:
         return k * step + ceil_div(k, SUM_BLOCK) * 10 + height * vectors * per_sum
 
     wide, rest = divmod(n, config.width)
+    if rest > config.widest_rest:
+        wide, rest = wide + 1, 0
     per_band = wide * per_tile(config.width // lanes) + ceil_div(rest, lanes) * per_tile(1)
-    return problem.batch_count * ceil_div(m, height) * (per_band + 30 * ceil_div(n, SPAN))
+    per_band += PER_BLOCK * ceil_div(n, SPAN)
+    return problem.batch_count * (ceil_div(m, height) * per_band + _unfetched(b, k, n, target))
+
+
+def _unfetched(b: Layout, k: int, n: int, target: Target) -> float:
+    """What it costs to go down the columns of a wide `b` from memory, as no prefetcher does."""
+    nbytes = k * n * b.dtype.itemsize
+    return nbytes / 4 if nbytes > target.caches.l2 and n > SPAN and k > 2 * TALLEST else 0
+
+
+def _dots_tile(problem: Problem, target: Target) -> Config:
+    arithmetic, n = Arithmetic.along_k(problem.precision, target), problem.n
+    weave = Weave.of(problem.b.transposed(), n, arithmetic)
+    registers = target.registers // arithmetic.registers - 2
+    if not weave or weave.has_gaps or n > min(arithmetic.lanes, registers // 3):
+        weave = None
+    width = n if weave or n < 4 else 8 if problem.m == 1 and registers > 12 else 4
+    width = width if width <= arithmetic.lanes else arithmetic.lanes
+    # Besides the sums, a vector of each row of `a` is in registers, and so is all of a weave.
+    tallest = (registers - (n if weave else 0)) // (width + 1)
+    return Config(arithmetic, _fitted(problem.m, min(tallest, 6)), width, weave=weave)
+
+
+def _dots_cycles(problem: Problem, config: Config, target: Target) -> float:
+    m, n, k, a, b = problem.m, problem.n, problem.k, problem.a, problem.b.transposed()
+    arithmetic, height, width = config.arithmetic, config.height, config.width
+    lanes, from_l2 = arithmetic.operand_lanes, target.vector_bytes / costs.L2_BYTES_PER_CYCLE
+    per_a, per_b = (costs.loading_cycles(x, lanes) / 2 for x in (a, b))
+    per_a, per_b = (x if x < 2 else 2 * x for x in (per_a, per_b))
+    if config.weave:
+        per_b = config.weave.cycles(arithmetic) / width
+    # Operands that several tiles read come from L2 each time, unless they fit L1.
+    if k * (min(n, SPAN) + height) * b.dtype.itemsize > target.caches.l1:
+        per_b += from_l2 * (m > height)
+        per_a += from_l2 * (n > width and k * height * a.dtype.itemsize > target.caches.l1 // 2)
+    loads = height * (per_a + costs.conversion_cycles(a)) + width * per_b
+    if not arithmetic.is_interleaved:
+        loads += width * costs.conversion_cycles(b)
+    step = max(height * width * arithmetic.cycles * 1.1, loads, costs.LATENCY / chains_of(config))
+    folding = height * (4 + 2 * width) * arithmetic.registers
+    per_tile = ceil_div(k, lanes) * (step + 0.25) + folding + 20
+    writing = ceil_div(n, arithmetic.lanes) * (2 + costs.writing_cycles(problem, min(n, lanes)))
+    per_band = (
+        ceil_div(n, width) * per_tile + height * (writing + 8) + PER_BLOCK * ceil_div(n, SPAN)
+    )
+    return problem.batch_count * ceil_div(m, height) * per_band
 
 
 FAMILY = Family(

@@ -1,10 +1,10 @@
-"""The family for a small result and a deep K. It has no kernel: it splits K for two others."""
+"""The family for a small result and a deep K. It has no kernel: it splits K for three others."""
 
 from __future__ import annotations
 
 from operator import attrgetter
 
-from gemmsmith.cpu.kernels import packed, skinny
+from gemmsmith.cpu.kernels import fitted, packed, skinny
 from gemmsmith.cpu.kernels.skinny import cutting, planning
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem
@@ -14,10 +14,11 @@ from gemmsmith.schedule.rewrites import SplitK, Transpose
 
 def _of_parts(problem: Problem, target: Target) -> list[Schedule]:
     """Estimates are good to a tenth, and within that it is safer to read operands in place."""
-    in_place, packing = (
+    streaming, cached, packing = (
         min(x.FAMILY.schedules(problem, target), key=attrgetter("seconds"))
-        for x in (skinny, packed)
+        for x in (skinny, fitted, packed)
     )
+    in_place = min(streaming, cached, key=attrgetter("seconds"))
     return [packing if packing.seconds < 0.9 * in_place.seconds else in_place]
 
 

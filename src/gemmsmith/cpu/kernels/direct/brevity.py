@@ -8,8 +8,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from gemmsmith.cpu.kernels.costs import SHALLOW
 from gemmsmith.cpu.kernels.direct import planning
 from gemmsmith.cpu.kernels.direct.planning import FEW_ROWS
+from gemmsmith.cpu.kernels.rounding import EXACT
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Layout, Problem
 from gemmsmith.tiles import Form
@@ -20,6 +22,7 @@ CLASSES = (16_000, 40_000, 80_000, 160_000)
 """The most cycles of each class of brief products. The first runs on one thread."""
 MOST_WASTE = 2
 """How many times the least possible work a product that is not tiny may take."""
+MANY_ROWS, MANY_STEPS, FOLDED_DEPTH = 256, 8000, 64
 MOST_GROUPED_ROWS = 32
 """Each is multiplied alone, so a group of several reads its matrix again, from L2."""
 
@@ -41,11 +44,13 @@ def standing_for(problem: Problem, target: Target) -> Problem | None:
 
 
 def _class_of(problem: Problem, target: Target) -> int | None:
-    if problem.encoding:
+    if problem.encoding or _has_many_tiny_rows(problem):
         return None
     if problem.batch_count * (problem.m + 8) * (problem.n + 16) * (problem.k + 4) < TINY_VOLUME:
         return 0
     way = planning.turned(problem, target)
+    if _wastes_lanes(way, target):
+        return None
     work = planning.work(way, target)
     index = next((i for i, cycles in enumerate(CLASSES) if work.actual < cycles * work.cycle), None)
     # A sum of booleans can stop at its first true term, as `logical` does.
@@ -57,6 +62,25 @@ def _class_of(problem: Problem, target: Target) -> int | None:
     return None if streams or would_mirror or (index and not work.divides) else index
 
 
+def _has_many_tiny_rows(problem: Problem) -> bool:
+    """Those are for a kernel that has their sizes compiled in."""
+    m, n, k, count = problem.m, problem.n, problem.k, problem.batch_count
+    return count * m >= MANY_ROWS and n <= EXACT and k <= EXACT
+
+
+def _wastes_lanes(way: Problem, target: Target) -> bool:
+    """Whether most of its time would go to idle lanes, repeated columns or folding."""
+    if not planning.takes_dots(way):
+        return planning.is_narrow(way, target) and (way.m + 8) * way.k >= MANY_STEPS
+    if way.m == 1:
+        return way.n >= MANY_ROWS and way.k <= FOLDED_DEPTH
+    return (
+        way.m <= 2
+        or way.n <= 2
+        or (way.m > 4 * FEW_ROWS and way.n > 4 * FEW_ROWS and way.k <= 2 * FOLDED_DEPTH)
+    )
+
+
 def _b_bytes(problem: Problem) -> int:
     return problem.k * problem.n * problem.b.dtype.itemsize
 
@@ -65,12 +89,17 @@ def _smallest_like(problem: Problem) -> Problem:
     rank, is_vector = max(len(problem.batch), 1), problem.m == 1 or problem.n == 1
 
     def side(size: int) -> int:
-        return 1 if size == 1 else FEW_ROWS if is_vector or size <= FEW_ROWS else 2 * FEW_ROWS
+        if size == 1 or is_vector:
+            return 1 if size == 1 else FEW_ROWS
+        return (
+            FEW_ROWS if size <= FEW_ROWS else 2 * FEW_ROWS if size <= 2 * FEW_ROWS else 4 * FEW_ROWS
+        )
 
     def plain(layout: Layout) -> Layout:
         form, other = Form.anywhere(layout), 3 * layout.dtype.itemsize
         row, column = (other if x is None else x for x in (form.row_stride, form.column_stride))
         return replace(layout, batch_strides=(other,) * rank, row_stride=row, column_stride=column)
 
-    sized = replace(problem, batch=(1,) * rank, m=side(problem.m), n=side(problem.n), k=2)
+    k = 2 if is_vector or problem.k <= SHALLOW else SHALLOW + 1
+    sized = replace(problem, batch=(1,) * rank, m=side(problem.m), n=side(problem.n), k=k)
     return sized.with_layouts([plain(layout) for layout in problem.layouts])

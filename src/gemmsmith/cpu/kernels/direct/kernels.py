@@ -5,17 +5,19 @@ A tile that overhangs the last row or column repeats it, so it needs no other ke
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.division import share_of
+from gemmsmith.cpu.kernels.costs import SHALLOW
+from gemmsmith.cpu.kernels.division import Shares, own_units
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.kernels.vectors import fold_each
+from gemmsmith.cpu.kernels.weaves import Weave
 from gemmsmith.tiles import SUM_BLOCK, Matrix
 from gemmsmith.tiles.matrix import lanes_below
 from gemmsmith.tracer import (
@@ -33,6 +35,9 @@ from gemmsmith.tracer import (
 
 SPAN = 128
 """The columns whose sums are written out together."""
+SHALLOW_SPAN = 1024
+SUMS_IN_FLIGHT = 4
+"""With fewer, each multiply-add would wait for the one before."""
 
 
 @dataclass(frozen=True)
@@ -43,67 +48,109 @@ class Config:
     """The rows and columns of a tile."""
     stores_sums: bool = False
     """Whether sums go straight to `out`, since they are the result as they are."""
+    weave: Weave | None = None
+    """That of `b` transposed, if its few columns are parted in registers for `by_dots`."""
+
+    @property
+    def widest_rest(self) -> int:
+        """Up to so many last columns are cheaper a vector at a time than as one more tile."""
+        lanes = self.arithmetic.lanes
+        return max(lanes, self.width // 2) if self.height > 2 else lanes
 
 
-class Sizes(NamedTuple):
-    tasks: Index
-
-
-def by_rows(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
+def by_rows(config: Config, shares: Shares, batch: Product, task: Task) -> None:
     """Vectors run along the rows of `b`. It sums in the reproducible order."""
     arithmetic, lanes = config.arithmetic, config.arithmetic.lanes
 
-    with _blocks(config, sizes, batch, task) as (rows, b, sums, columns):
+    with _blocks(config, shares, batch, task) as (rows, b, sums, columns):
 
-        def tile(j: Value, start: Value, width: int, count: Value | None) -> None:
-            places = [(i, v) for i in range(config.height) for v in range(0, width, lanes)]
+        def tile(starts: list[Value], top: Value, count: Value | None) -> None:
+            """Add a `SUM_BLOCK` from row `top` of `b` to the vectors at these columns."""
+            places = [(i, v) for i in range(config.height) for v in range(len(starts))]
             totals = {place: Variable(arithmetic.zero()) for place in places}
-            with loop(start, minimum(start + SUM_BLOCK, batch.k)) as k:
-                b_row = {v: arithmetic.load(b, k, j + v, count) for v in range(0, width, lanes)}
+            with loop(top, minimum(top + SUM_BLOCK, batch.k)) as k:
+                b_row = [arithmetic.load(b, k, j, count) for j in starts]
                 elements = [row[0, k].splat(lanes) for row in rows]
                 for i, v in places:
                     arithmetic.accumulate(totals[i, v], elements[i], b_row[v])
-            with when(start > 0):
+            with when(top > 0):
                 for (i, v), total in totals.items():
-                    earlier = arithmetic.load(sums[i], 0, j + v, count)
+                    earlier = arithmetic.load(sums[i], 0, starts[v], count)
                     total.value = arithmetic.add(earlier, total.value)
             for (i, v), total in totals.items():
-                arithmetic.store(sums[i], 0, j + v, total.value, count)
+                arithmetic.store(sums[i], 0, starts[v], total.value, count)
 
-        whole = columns - columns % config.width
-        with loop(0, maximum(batch.k, 1), SUM_BLOCK) as start:
-            with loop(0, whole, config.width) as j:
-                tile(j, start, config.width, None)
-            with loop(whole, columns, lanes) as j:
+        rest = columns % config.width
+        tiled = select(rest > config.widest_rest, columns, columns - rest)
+        with loop(0, maximum(batch.k, 1), SUM_BLOCK) as top:
+            with loop(0, tiled, config.width) as j:
+                # Vectors that would overhang move back, and compute some columns twice.
+                later = range(config.widest_rest, config.width, lanes)
+                starts = [j + v for v in range(0, config.widest_rest, lanes)]
+                tile(starts + [minimum(j + v, columns - lanes) for v in later], top, None)
+            with loop(tiled, columns, lanes) as j:
                 lanes_below(columns - j, lanes)
-                tile(j, start, lanes, columns - j)
+                tile([j], top, columns - j)
 
 
-def by_dots(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
-    """Vectors run along K, and each sum's lanes are folded together at the end."""
-    arithmetic, lanes = config.arithmetic, config.arithmetic.operand_lanes
+def by_dots(config: Config, shares: Shares, batch: Product, task: Task) -> None:
+    """Vectors run along K, and each sum's lanes are folded together after `SUM_BLOCK` steps."""
+    arithmetic, width = config.arithmetic, config.width
+    depth = SUM_BLOCK * arithmetic.operand_lanes * chains_of(config)
 
-    with _blocks(config, sizes, batch, task) as (rows, b, sums, columns):
-        with loop(0, columns, config.width) as j:
-            lines = [b.T.at(minimum(j + i, columns - 1), 0) for i in range(config.width)]
-            totals = [[Variable(arithmetic.zero()) for _ in lines] for _ in rows]
+    with _blocks(config, shares, batch, task) as (rows, b, sums, columns):
+        with loop(0, columns, width) as j, loop(0, maximum(batch.k, 1), depth) as top:
+            lines = [b.T.at(minimum(j + i, columns - 1), 0) for i in range(width)]
+            totals = _dots(config, rows, lines, top, minimum(top + depth, batch.k))
+            folded = [Variable(_folded(arithmetic, row)) for row in totals]
+            with when(top > 0):
+                for row, total in zip(sums, folded, strict=True):
+                    total.value = arithmetic.add(row.load(0, j, total.value.lanes), total.value)
+            for row, total in zip(sums, folded, strict=True):
+                row.store(0, j, total.value)
 
-            def step(k: Value, count: Value | None) -> None:
-                xs = [arithmetic.load(row, 0, k, count) for row in rows]
-                for index, line in enumerate(lines):
-                    y = arithmetic.load(line, 0, k, count)
-                    for x, row_totals in zip(xs, totals, strict=True):
-                        arithmetic.accumulate(row_totals[index], x, y)
 
-            whole = batch.k - batch.k % lanes
-            with loop(0, whole, lanes) as k:
-                step(k, None)
-            with when(whole < batch.k):
-                step(whole, batch.k - whole)
-            for row_sums, row_totals in zip(sums, totals, strict=True):
-                row_sums.store(
-                    0, j, fold_each([total.value for total in row_totals], arithmetic.add)
-                )
+def chains_of(config: Config) -> int:
+    """In how many parts `by_dots` keeps each sum."""
+    return max(1, SUMS_IN_FLIGHT // (config.height * config.width * config.arithmetic.registers))
+
+
+def _dots(
+    config: Config, rows: list[Matrix], lines: list[Matrix], start: Value, stop: Value
+) -> list[list[Value]]:
+    """The products of each row with each line, summed lane by lane."""
+    arithmetic, lanes, chains = (
+        config.arithmetic,
+        config.arithmetic.operand_lanes,
+        chains_of(config),
+    )
+    totals = [[[Variable(arithmetic.zero()) for _ in range(chains)] for _ in lines] for _ in rows]
+
+    def step(k: Value, chain: int, count: Value | None = None) -> None:
+        xs = [row.load(0, k, lanes, count) for row in rows]
+        if config.weave:
+            ys: Iterable[Value] = config.weave.load(lines[0].at(0, k), lanes, count)
+        else:
+            ys = (line.load(0, k, lanes, count) for line in lines)
+        for j, y in enumerate(ys):
+            for i, x in enumerate(xs):
+                arithmetic.accumulate(totals[i][j][chain], *map(arithmetic.ordered, (x, y)))
+
+    turns, whole = (stop - (stop - start) % x for x in (chains * lanes, lanes))
+    with loop(start, turns, chains * lanes) as k:
+        for chain in range(chains):
+            step(k + chain * lanes, chain)
+    if chains > 1:
+        with loop(turns, whole, lanes) as k:
+            step(k, 0)
+    with when(whole < stop):
+        step(whole, 0, stop - whole)
+    return [[reduce(arithmetic.add, [x.value for x in total]) for total in row] for row in totals]
+
+
+def _folded(arithmetic: Arithmetic, totals: list[Value]) -> Value:
+    padding = (1 << (len(totals) - 1).bit_length()) - len(totals)
+    return fold_each(totals + totals[-1:] * padding, arithmetic.add)
 
 
 class _Block(NamedTuple):
@@ -116,28 +163,32 @@ class _Block(NamedTuple):
 
 
 @contextmanager
-def _blocks(config: Config, sizes: Sizes, batch: Product, task: Task) -> Iterator[_Block]:
-    """Repeat the body for a tile's height by up to `SPAN` columns, and write what it sums."""
+def _blocks(config: Config, shares: Shares, batch: Product, task: Task) -> Iterator[_Block]:
+    """Repeat the body for a tile's height by a span of columns, and write what it sums."""
     arithmetic, height = config.arithmetic, config.height
     sums = Matrix.dense(stack(arithmetic.total, height * SPAN), SPAN)
     count, m = (batch.m, 1) if batch.groups else (batch.count, batch.m)
+    span: Index = SPAN
     down, across = ceil_div(m, height), ceil_div(batch.n, SPAN)
+    if config.stores_sums:
+        is_shallow = (batch.k <= SHALLOW) & (count * down >= shares.tasks)
+        span = select(is_shallow, SHALLOW_SPAN, SPAN)
+        across = select(is_shallow, ceil_div(batch.n, SHALLOW_SPAN), across)
 
-    # Division is slow, so only a task's first unit is found by it, and only if there are others.
+    # Division is slow, so only a task's first unit is found by it, and only if others come before.
     item, top, left = Variable(0), Variable(0), Variable(0)
-    units = Variable(count * down * across)
-    with when(sizes.tasks > 1):
-        first, stop = share_of(task.index, sizes.tasks, units.value)
-        item.value, units.value = first // (down * across), stop - first
-        left.value, top.value = first // down % across * SPAN, first % down * height
+    first, stop = own_units(task.index, shares, count * down * across)
+    with when(first > 0):
+        item.value = first // (down * across)
+        left.value, top.value = first // down % across * span, first % down * height
 
-    with loop(units.value):
+    with loop(first, stop):
         product = batch.grouped_row(item.value) if batch.groups else batch.item(item.value)
         i, j = top.value, left.value
         a, b = (x.to(arithmetic.operand) for x in product.operands)
         rows = [minimum(i + row, m - 1) for row in range(height)]
         block = partial(_Block, [a.at(row, 0) for row in rows], b.at(0, j))
-        columns = minimum(batch.n - j, SPAN)
+        columns = minimum(batch.n - j, span)
         if config.stores_sums:
             yield block([product.out.matrix.at(row, j) for row in rows], columns)
         else:
@@ -146,7 +197,7 @@ def _blocks(config: Config, sizes: Sizes, batch: Product, task: Task) -> Iterato
             finished, out = sums.to(batch.accumulator), product.out.at(i, j)
             out.write_block(finished, minimum(m - i, height), columns, lanes)
 
-        is_last_row, is_last_span = i + height >= m, j + SPAN >= batch.n
+        is_last_row, is_last_span = i + height >= m, j + span >= batch.n
         top.value = select(is_last_row, 0, i + height)
-        left.value = select(is_last_row, select(is_last_span, 0, j + SPAN), j)
+        left.value = select(is_last_row, select(is_last_span, 0, j + span), j)
         item.value += (is_last_row & is_last_span).to(item.dtype)

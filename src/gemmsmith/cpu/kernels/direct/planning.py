@@ -5,24 +5,23 @@ The fast path asks these questions of symbols, so sizes are only compared, added
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.direct.kernels import SPAN, Config, Sizes, by_dots, by_rows
-from gemmsmith.cpu.kernels.division import task_count
+from gemmsmith.cpu.kernels.direct.kernels import SPAN, Config, by_dots, by_rows
+from gemmsmith.cpu.kernels.division import shares_for
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.target import Target
-from gemmsmith.problem import Problem, Unsupported
+from gemmsmith.problem import Problem
 from gemmsmith.schedule import Schedule
 from gemmsmith.schedule.rewrites.transpose import may_transpose
 from gemmsmith.tracer import ceil_div
 
 FEW_ROWS = 4
 """So many take a flat tile."""
-LONGEST_DOT = 1 << 18
-"""A lane adds its products in one chain."""
 _TENTHS, _BYTES_PER_CYCLE = 10, 20
 
 
@@ -49,35 +48,47 @@ def better_way(problem: Problem, target: Target) -> tuple[bool]:
         return (problem.m != 1,)
     if b.has_contiguous_rows != (a_runs_down := a.row_stride == a.dtype.itemsize):
         return (a_runs_down,)
+    if a_runs_down and is_narrow(problem, target) and problem.m > 2 * FEW_ROWS:
+        return (True,)
     return (out.row_stride == out.dtype.itemsize,)
+
+
+def is_narrow(problem: Problem, target: Target) -> bool:
+    """Whether a row of the result would leave half of a vector idle."""
+    return 2 * problem.n <= Arithmetic.of(problem.epilogue.accumulator, target).lanes
 
 
 def schedules(whole: Problem, target: Target) -> list[Schedule]:
     problem = replace(whole, batch=(whole.m,), m=1) if whole.groups else whole
-    config, kernel = _configure(problem, target), by_dots if _takes_dots(problem) else by_rows
-    if kernel is by_dots and problem.k > LONGEST_DOT:
-        raise Unsupported(f"K is more than {LONGEST_DOT}")
+    config, kernel = _configure(problem, target), by_dots if takes_dots(problem) else by_rows
     if kernel is by_rows and problem.out.dtype is config.arithmetic.total:
         config = replace(config, stores_sums=problem.out_can_hold_sums)
-    seconds = cycles(problem, target) * costs.CYCLE
-    units = problem.batch_count * ceil_div(problem.m, config.height) * ceil_div(problem.n, SPAN)
+    return [launch(whole, kernel, config, cycles(problem, target) * costs.CYCLE).scheduled()]
+
+
+def launch(problem: Problem, kernel: Callable[..., None], config: Config, seconds: float) -> Launch:
+    bands = (
+        problem.m if problem.groups else problem.batch_count * ceil_div(problem.m, config.height)
+    )
 
     def divide(threads: int) -> Tasks:
-        tasks = task_count(units, seconds, threads)
-        return Tasks(Sizes(tasks), tasks, details={"tile": f"{config.height} x {config.width}"})
+        shares = shares_for(bands * ceil_div(problem.n, SPAN), seconds, threads)
+        return Tasks(shares, shares.tasks, details={"tile": f"{config.height} x {config.width}"})
 
-    return [Launch(whole, kernel, config, seconds, divide).scheduled()]
+    return Launch(problem, kernel, config, seconds, divide)
 
 
-def _takes_dots(problem: Problem) -> bool:
+def takes_dots(problem: Problem) -> bool:
     b = problem.b
     is_along_k = b.row_stride == b.dtype.itemsize and not b.has_contiguous_rows
+    if problem.m > FEW_ROWS and problem.k <= costs.SHALLOW:
+        return False  # Folding each sum would cost more than gathering `b` for a tile's rows.
     return not problem.has_fixed_order and (is_along_k or problem.n == 1)
 
 
 def _configure(problem: Problem, target: Target) -> Config:
     is_one_row = problem.m == 1
-    if _takes_dots(problem):
+    if takes_dots(problem):
         arithmetic = Arithmetic.along_k(problem.precision, target)
         registers, width = target.registers // arithmetic.registers, min(4, arithmetic.lanes)
         if is_one_row:
@@ -99,9 +110,9 @@ def cycles(problem: Problem, target: Target) -> float:
 def work(problem: Problem, target: Target) -> Work:
     config = _configure(problem, target)
     arithmetic, height, lanes = config.arithmetic, config.height, config.arithmetic.operand_lanes
-    a, b, is_dots = problem.a, problem.b, _takes_dots(problem)
-    b_loads = costs.vector_cycles(b.transposed() if is_dots else b, lanes)
-    a_loads = costs.vector_cycles(a, lanes) if is_dots else 0.5
+    a, b, is_dots = problem.a, problem.b, takes_dots(problem)
+    b_loads = costs.loading_cycles(b.transposed() if is_dots else b, lanes)
+    a_loads = costs.loading_cycles(a, lanes) if is_dots else 0.5
     a_loads, b_loads = a_loads + costs.conversion_cycles(a), b_loads + costs.conversion_cycles(b)
     if not is_dots and a.dtype is not arithmetic.operand:
         a_loads += 2  # Each element is converted alone.
@@ -111,7 +122,7 @@ def work(problem: Problem, target: Target) -> Work:
 
     m, n, k, cycle = problem.m, problem.n, problem.k, _TENTHS * lanes
     rows, columns = _filled(m, height), _filled(n, across if is_dots else lanes)
-    each = _filled(k, lanes) * step + (3 * cycle + writing) if is_dots else k * step + writing
+    each = _filled(k, lanes) * step + (4 * cycle + writing) if is_dots else k * step + writing
     # Arrays of any size come from beyond L1, which matters where each number is used only once.
     nbytes = k * (m * a.dtype.itemsize + n * b.dtype.itemsize) + m * n * problem.out.dtype.itemsize
     moving = nbytes * ceil_div(cycle, _BYTES_PER_CYCLE)

@@ -31,7 +31,7 @@ WIDE_BYTES = 1024
 """Rows further apart than this are separate streams to the hardware's prefetcher."""
 LONG_ROW_BYTES = 12 << 10
 """Longer rows are long streams as they are, and a tile's own prefetching serves them better."""
-SETUP_CYCLES = 150
+SETUP_CYCLES = 250
 
 
 class Method(NamedTuple):
@@ -159,7 +159,7 @@ def _dots_cycles(problem: Problem, config: Config, depth: int) -> float:
     width, lanes = config.width, config.arithmetic.operand_lanes
     tiles = ceil_div(problem.m, config.heights[0])
     height = problem.m / tiles
-    loads = (height + width * costs.vector_cycles(b, lanes)) / 2
+    loads = (height + width * costs.loading_cycles(b, lanes)) / 2
     per_step = max(_step_cycles(height, width, config.arithmetic), loads) * 1.05
     converted = height if config.arithmetic.is_interleaved else width
     per_step += converted * costs.conversion_cycles(b) + (0 if b.has_contiguous_rows else loads)
@@ -235,7 +235,7 @@ def _staging_cycles(layout: Layout, lanes: int) -> float:
     """The cost of staging one vector."""
     if layout.row_stride == layout.dtype.itemsize:
         return 3.0 * max(1, lanes / LARGEST_SQUARE) ** 2
-    return costs.vector_cycles(layout, lanes) + 0.2
+    return costs.loading_cycles(layout, lanes) + 0.2
 
 
 def _is_held(layout: Layout, levels: Levels, arithmetic: Arithmetic) -> bool:

@@ -29,11 +29,13 @@ from gemmsmith.tracer import ceil_div, round_up
 
 RUN_BYTES = 8192
 """Prefetchers overshoot the end of a run, so shorter runs of a wide row waste bandwidth."""
+PER_LAUNCH = 1500
+"""Cycles to borrow its scratch from the pool, and to find its blocks."""
 
 
 def schedules(problem: Problem, target: Target) -> list[Schedule]:
     method = best_method(problem, target)
-    seconds = costs.seconds(problem, target, problem.batch_count * method.cycles)
+    seconds = costs.seconds(problem, target, problem.batch_count * method.cycles + PER_LAUNCH)
     divide = partial(_divide, method, target, seconds)
     return [Launch(problem, method.kernel, method.config, seconds, divide).scheduled()]
 

@@ -2,11 +2,11 @@
 
 rows     the kernel in which a row of the result is one vector, however short
 columns  the two whose vectors of results run along the long side, and are always full
-weaves   how those read and write the coordinates of points
 """
 
 from collections.abc import Callable
 
+from gemmsmith.cpu.kernels.costs import SHALLOW
 from gemmsmith.cpu.kernels.rounding import EXACT
 from gemmsmith.cpu.kernels.small import columns, rows
 from gemmsmith.cpu.target import Target
@@ -14,9 +14,6 @@ from gemmsmith.problem import Problem, Unsupported
 from gemmsmith.schedule import Family, Schedule
 from gemmsmith.schedule.rewrites import Transpose
 from gemmsmith.schedule.rewrites.transpose import may_transpose
-
-SHALLOW = 8
-"""With no deeper a K, the time goes to writing the result, which is best done row by row."""
 
 
 def _schedules(problem: Problem, target: Target) -> list[Schedule]:

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.division import Run, runs_of, task_count
+from gemmsmith.cpu.kernels.division import Run, Shares, runs_of, shares_for
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.rounding import EXACT
-from gemmsmith.cpu.kernels.small.weaves import Weave, has_woven_result, write_woven, writing_cycles
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.kernels.vectors import fold_each
+from gemmsmith.cpu.kernels.weaves import Weave, has_woven_result, write_woven, writing_cycles
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem
 from gemmsmith.schedule import Schedule
@@ -44,16 +43,12 @@ class Config:
     """Whether `a` has more rows, and is taken `m` at a time."""
 
 
-class Sizes(NamedTuple):
-    tasks: Index
-
-
-def lengthwise(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
+def lengthwise(config: Config, shares: Shares, batch: Product, task: Task) -> None:
     """Each lane sums its own column, in the reproducible order."""
     arithmetic, lanes, depth = config.arithmetic, config.width, range(config.steps)
     bands = ceil_div(batch.m, config.m) if config.is_tall else 1
 
-    with runs_of(task.index, sizes.tasks, batch.count * bands, ceil_div(batch.n, lanes)) as run:
+    with runs_of(task.index, shares, batch.count * bands, ceil_div(batch.n, lanes)) as run:
         product = batch.item(run.line // bands).to(arithmetic.operand)
         rows: Sequence[Index] = range(config.m)
         if config.is_tall:
@@ -72,7 +67,7 @@ def lengthwise(config: Config, sizes: Sizes, batch: Product, task: Task) -> None
         _write_tiles(config, product, run, multiply)
 
 
-def folded(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
+def folded(config: Config, shares: Shares, batch: Product, task: Task) -> None:
     """Vectors run down the columns, and the lanes of a tile's sums are folded together."""
     arithmetic, lanes = config.arithmetic, config.arithmetic.operand_lanes
     last = (config.steps - 1) * lanes
@@ -81,7 +76,7 @@ def folded(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
         whole = [matrix.load(row, k, lanes) for k in range(0, last, lanes)]
         return [*whole, matrix.load(row, last, lanes, batch.k - last)]
 
-    with runs_of(task.index, sizes.tasks, batch.count, ceil_div(batch.n, config.width)) as run:
+    with runs_of(task.index, shares, batch.count, ceil_div(batch.n, config.width)) as run:
         product = batch.item(run.line).to(arithmetic.operand)
         a = [along_k(product.a, i) for i in range(config.m)]
 
@@ -134,7 +129,7 @@ def by_lanes(problem: Problem, target: Target) -> Schedule:
         m = max(1, min(TALLEST_BAND, (target.registers // arithmetic.registers - 2) // (k + 1)))
     weave, is_out_woven = Weave.of(problem.b, k, arithmetic), has_woven_result(problem, arithmetic)
     config = Config(arithmetic, m, k, lanes, is_out_woven, weave, is_tall)
-    reading = weave.cycles(arithmetic) if weave else k * costs.vector_cycles(problem.b, lanes)
+    reading = weave.cycles(arithmetic) if weave else k * costs.loading_cycles(problem.b, lanes)
     return _schedule(lengthwise, config, problem, target, reading + m * k * arithmetic.cycles)
 
 
@@ -164,8 +159,8 @@ def _schedule(
     seconds = costs.seconds(problem, target, bands * per_band)
 
     def divide(threads: int) -> Tasks:
-        tasks = task_count(bands * tiles, seconds, threads)
+        shares = shares_for(bands * tiles, seconds, threads)
         details = {"method": kernel.__name__, "tile": f"{config.m} x {config.width}"}
-        return Tasks(Sizes(tasks), tasks, details=details)
+        return Tasks(shares, shares.tasks, details=details)
 
     return Launch(problem, kernel, config, seconds, divide).scheduled()

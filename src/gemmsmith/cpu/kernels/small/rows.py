@@ -7,11 +7,10 @@ nothing is masked, copied or looped over but the rows and the batch.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.division import runs_of, task_count
+from gemmsmith.cpu.kernels.division import Shares, runs_of, shares_for
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.rounding import EXACT
@@ -38,18 +37,14 @@ class Config:
     """Those of a, b and out that are compiled in."""
 
 
-class Sizes(NamedTuple):
-    tasks: Index
-
-
-def small(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
+def small(config: Config, shares: Shares, batch: Product, task: Task) -> None:
     batch = _with_known_strides(batch, config)
     if config.m is None:
-        with runs_of(task.index, sizes.tasks, batch.count, batch.m) as rows:
+        with runs_of(task.index, shares, batch.count, batch.m) as rows:
             _multiply(config, batch.item(rows.line), rows.start, rows.stop - rows.start)
         return
     inner = batch.batch[-1]
-    with runs_of(task.index, sizes.tasks, batch.count // inner, inner) as products:
+    with runs_of(task.index, shares, batch.count // inner, inner) as products:
         first = batch.item(products.line * inner)
         with loop(products.start, products.stop) as i:
             _multiply(config, first.moved(-1, i), 0, config.m)
@@ -97,12 +92,12 @@ def schedule(problem: Problem, target: Target) -> Schedule:
 
     def divide(threads: int) -> Tasks:
         units = problem.batch_count * (1 if config.m else problem.m)
-        sizes = Sizes(tasks := task_count(units, seconds, threads))
+        shares = shares_for(units, seconds, threads)
         details = {
             "compiled for": f"{config.m or 'any'} x {config.n} x {config.k}",
             "tile": f"{config.height} x {config.n}",
         }
-        return Tasks(sizes, tasks, details=details)
+        return Tasks(shares, shares.tasks, details=details)
 
     return Launch(problem, small, config, seconds, divide).scheduled()
 
