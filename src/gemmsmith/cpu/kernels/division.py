@@ -14,7 +14,7 @@ TASKS_PER_THREAD = 4
 SHORTEST_TASK = 2e-6
 LONGEST_TASK = 0.02
 """Seconds, on average. Drawing a task costs a cache miss, and Ctrl-C waits for one to end."""
-EVEN_SHARE = 25e-6
+EVEN_SHARE = 50e-6
 """A thread's part of a launch that is shorter than this is likely to fit its L2."""
 
 
@@ -64,7 +64,7 @@ def share_of(task: Value, tasks: Index, units: Value) -> tuple[Value, Value]:
 
 
 def own_units(task: Value, shares: Shares, units: Value) -> tuple[Value, Value]:
-    """The first unit of a task, and that of the next. Division is slow, so a lone task does none."""
+    """The first unit of a task, and that of the next. A lone task needs no division."""
     first, stop = Variable(0), Variable(units)
     with when(shares.are_even == 0):
         first.value, stop.value = share_of(task, shares.tasks, units)

@@ -64,7 +64,7 @@ def _rows_cycles(problem: Problem, config: Config, target: Target) -> float:
     arithmetic, height, lanes = config.arithmetic, config.height, config.arithmetic.lanes
     per_load = costs.loading_cycles(b, lanes) / 2 + costs.conversion_cycles(b)
     # Each band of rows reads its span of `b` anew.
-    span_bytes = k * min(n, SPAN) * b.dtype.itemsize
+    span_bytes = k * min(n, config.width) * b.dtype.itemsize
     if m > height and (span_bytes > target.caches.l1 or (crowds_l1(b.row_stride) and k > 16)):
         per_load += target.vector_bytes * arithmetic.registers / costs.L2_BYTES_PER_CYCLE
     per_element = 0.5 if a.dtype is arithmetic.operand else 2.5
@@ -111,7 +111,7 @@ def _dots_cycles(problem: Problem, config: Config, target: Target) -> float:
     if config.weave:
         per_b = config.weave.cycles(arithmetic) / width
     # Operands that several tiles read come from L2 each time, unless they fit L1.
-    if k * (min(n, SPAN) + height) * b.dtype.itemsize > target.caches.l1:
+    if k * (min(n, 16) + height) * b.dtype.itemsize > target.caches.l1:
         per_b += from_l2 * (m > height)
         per_a += from_l2 * (n > width and k * height * a.dtype.itemsize > target.caches.l1 // 2)
     loads = height * (per_a + costs.conversion_cycles(a)) + width * per_b

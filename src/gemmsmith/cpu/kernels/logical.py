@@ -1,6 +1,6 @@
 """The family for deep products of booleans, whose sums are settled by their first true term.
 
-It is `packed` or `skinny`, after a probe. Unless the operands are sparse, a few terms make every
+It is `packed`, `skinny` or `fitted`, after a probe. Unless the operands are sparse, a few terms make every
 sum true, and the rest is never read. If they are, the probe gives up at the first false sum.
 """
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from gemmsmith.cpu.kernels import costs
+from gemmsmith.cpu.kernels import costs, fitted
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.packed import planning as packed
 from gemmsmith.cpu.kernels.product import Product
@@ -152,8 +152,8 @@ def _none(mask: Value) -> Value:
 
 
 def _schedules(problem: Problem, target: Target) -> list[Schedule]:
-    (in_place,) = skinny.schedules(problem, target)[0].launches
-    whole = min(in_place, packed.launch(problem, target), key=attrgetter("seconds"))
+    in_place = (x.launches[0] for y in (skinny, fitted) for x in y.schedules(problem, target))
+    whole = min(*in_place, packed.launch(problem, target), key=attrgetter("seconds"))
     probe = min(_probes(problem, target), key=lambda x: _seconds(x, problem, USUAL_TERMS))
     per_term = _seconds(probe, problem, problem.k) / max(problem.k, 1)
     depth = max(FEWEST_TERMS, int(PROBE_SHARE * whole.seconds / per_term))

@@ -18,10 +18,10 @@ from gemmsmith.tiles import Form
 
 TINY_VOLUME = 80_000
 """A product this small, with an edge tile added to each side, takes about as long as its call."""
-CLASSES = (16_000, 40_000, 80_000, 160_000)
+CLASSES = (27_000, 50_000, 90_000, 160_000)
 """The most cycles of each class of brief products. The first runs on one thread."""
-MOST_WASTE = 2
-"""How many times the least possible work a product that is not tiny may take."""
+WASTED_PERCENT, WASTED_CYCLES = 20, 2500
+"""How much more than the least possible work a product that is not tiny may take."""
 MANY_ROWS, MANY_STEPS, FOLDED_DEPTH = 256, 8000, 64
 MOST_GROUPED_ROWS = 32
 """Each is multiplied alone, so a group of several reads its matrix again, from L2."""
@@ -46,7 +46,7 @@ def standing_for(problem: Problem, target: Target) -> Problem | None:
 def _class_of(problem: Problem, target: Target) -> int | None:
     if problem.encoding or _has_many_tiny_rows(problem):
         return None
-    if problem.batch_count * (problem.m + 8) * (problem.n + 16) * (problem.k + 4) < TINY_VOLUME:
+    if _is_tiny(problem):
         return 0
     way = planning.turned(problem, target)
     if _wastes_lanes(way, target):
@@ -54,12 +54,21 @@ def _class_of(problem: Problem, target: Target) -> int | None:
     work = planning.work(way, target)
     index = next((i for i, cycles in enumerate(CLASSES) if work.actual < cycles * work.cycle), None)
     # A sum of booleans can stop at its first true term, as `logical` does.
-    if index is None or work.actual > MOST_WASTE * work.least or way.out.dtype.kind == "bool":
+    is_wasteful = (
+        100 * work.actual > (100 + WASTED_PERCENT) * work.least + 100 * WASTED_CYCLES * work.cycle
+    )
+    if index is None or is_wasteful or way.out.dtype.kind == "bool":
         return None
     # Tiles go down the columns of `b`, which no prefetcher follows, and take whole sums.
     streams = way.m <= FEW_ROWS and _b_bytes(way) > target.caches.l2 // 4
     would_mirror = index > 1 and problem.may_mirror
     return None if streams or would_mirror or (index and not work.divides) else index
+
+
+def _is_tiny(problem: Problem) -> bool:
+    m, n, k, size = problem.m, problem.n, problem.k, max(4, problem.a.dtype.itemsize)
+    tiles = 4 if m == 1 and n == 1 else (m + 8) * (n + 16)
+    return problem.batch_count * tiles * (k + 4) < TINY_VOLUME * 4 // size
 
 
 def _has_many_tiny_rows(problem: Problem) -> bool:
@@ -74,11 +83,7 @@ def _wastes_lanes(way: Problem, target: Target) -> bool:
         return planning.is_narrow(way, target) and (way.m + 8) * way.k >= MANY_STEPS
     if way.m == 1:
         return way.n >= MANY_ROWS and way.k <= FOLDED_DEPTH
-    return (
-        way.m <= 2
-        or way.n <= 2
-        or (way.m > 4 * FEW_ROWS and way.n > 4 * FEW_ROWS and way.k <= 2 * FOLDED_DEPTH)
-    )
+    return way.m <= 2 or way.n <= 2 or (way.m > 4 * FEW_ROWS and way.n > 4 * FEW_ROWS)
 
 
 def _b_bytes(problem: Problem) -> int:

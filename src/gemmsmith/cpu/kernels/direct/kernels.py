@@ -15,8 +15,8 @@ from gemmsmith.cpu.kernels.arithmetic import Arithmetic
 from gemmsmith.cpu.kernels.costs import SHALLOW
 from gemmsmith.cpu.kernels.division import Shares, own_units
 from gemmsmith.cpu.kernels.product import Product
-from gemmsmith.cpu.kernels.task import Task
-from gemmsmith.cpu.kernels.vectors import fold_each
+from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
+from gemmsmith.cpu.kernels.vectors import fold_each, prefetch
 from gemmsmith.cpu.kernels.weaves import Weave
 from gemmsmith.tiles import SUM_BLOCK, Matrix
 from gemmsmith.tiles.matrix import lanes_below
@@ -28,6 +28,7 @@ from gemmsmith.tracer import (
     loop,
     maximum,
     minimum,
+    round_up,
     select,
     stack,
     when,
@@ -36,6 +37,8 @@ from gemmsmith.tracer import (
 SPAN = 128
 """The columns whose sums are written out together."""
 SHALLOW_SPAN = 1024
+SPAN_BYTES = 20 << 10
+FEW_BLOCKS = 16
 SUMS_IN_FLIGHT = 4
 """With fewer, each multiply-add would wait for the one before."""
 
@@ -84,6 +87,10 @@ def by_rows(config: Config, shares: Shares, batch: Product, task: Task) -> None:
         tiled = select(rest > config.widest_rest, columns, columns - rest)
         with loop(0, maximum(batch.k, 1), SUM_BLOCK) as top:
             with loop(0, tiled, config.width) as j:
+                for row in sums if config.stores_sums else ():
+                    # Stores reach the cache in order, so each would wait for its line in turn.
+                    ahead = row.address(0, j + config.width)
+                    prefetch(ahead, config.width * arithmetic.total.itemsize)
                 # Vectors that would overhang move back, and compute some columns twice.
                 later = range(config.widest_rest, config.width, lanes)
                 starts = [j + v for v in range(0, config.widest_rest, lanes)]
@@ -127,6 +134,10 @@ def _dots(
     totals = [[[Variable(arithmetic.zero()) for _ in range(chains)] for _ in lines] for _ in rows]
 
     def step(k: Value, chain: int, count: Value | None = None) -> None:
+        for x in (*rows, *lines) if count is None and not config.weave else ():
+            if x.has_contiguous_rows and lanes * x.pointer.dtype.itemsize >= CACHE_LINE:
+                # Such loads mostly straddle two lines, and few of those can wait for L2 at once.
+                prefetch(x.address(0, k).shifted(4 * CACHE_LINE))
         xs = [row.load(0, k, lanes, count) for row in rows]
         if config.weave:
             ys: Iterable[Value] = config.weave.load(lines[0].at(0, k), lanes, count)
@@ -168,12 +179,8 @@ def _blocks(config: Config, shares: Shares, batch: Product, task: Task) -> Itera
     arithmetic, height = config.arithmetic, config.height
     sums = Matrix.dense(stack(arithmetic.total, height * SPAN), SPAN)
     count, m = (batch.m, 1) if batch.groups else (batch.count, batch.m)
-    span: Index = SPAN
-    down, across = ceil_div(m, height), ceil_div(batch.n, SPAN)
-    if config.stores_sums:
-        is_shallow = (batch.k <= SHALLOW) & (count * down >= shares.tasks)
-        span = select(is_shallow, SHALLOW_SPAN, SPAN)
-        across = select(is_shallow, ceil_div(batch.n, SHALLOW_SPAN), across)
+    down = ceil_div(m, height)
+    span, across = _spans(config, shares, batch, bands=count * down)
 
     # Division is slow, so only a task's first unit is found by it, and only if others come before.
     item, top, left = Variable(0), Variable(0), Variable(0)
@@ -201,3 +208,23 @@ def _blocks(config: Config, shares: Shares, batch: Product, task: Task) -> Itera
         top.value = select(is_last_row, 0, i + height)
         left.value = select(is_last_row, select(is_last_span, 0, j + span), j)
         item.value += (is_last_row & is_last_span).to(item.dtype)
+
+
+def _spans(config: Config, shares: Shares, batch: Product, bands: Value) -> tuple[Value, Value]:
+    """The columns of a block, and how many blocks lie side by side."""
+    span, across = Variable(SPAN), Variable(ceil_div(batch.n, SPAN))
+    if config.stores_sums:
+        with when(batch.k <= SHALLOW):
+            span.value, across.value = SHALLOW_SPAN, ceil_div(batch.n, SHALLOW_SPAN)
+    if config.height > 1:
+        # Every band of rows reads the span of `b`, which should stay in L1 meanwhile.
+        column_bytes = batch.k * batch.b.pointer.dtype.itemsize
+        for columns in (x for x in (SPAN // 2, SPAN // 4, SPAN // 8) if x >= config.width):
+            with when((2 * columns * column_bytes > SPAN_BYTES) & (batch.m > config.height)):
+                span.value, across.value = columns, ceil_div(batch.n, columns)
+    # Blocks that are few must be equal, and as many for each task.
+    with when((shares.tasks > 1) & (bands * across.value < FEW_BLOCKS * shares.tasks)):
+        pieces = round_up(across.value, ceil_div(shares.tasks, maximum(bands, 1)))
+        span.value = round_up(ceil_div(batch.n, pieces), config.width)
+        across.value = ceil_div(batch.n, span.value)
+    return span.value, across.value

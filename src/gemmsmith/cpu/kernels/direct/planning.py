@@ -72,7 +72,7 @@ def launch(problem: Problem, kernel: Callable[..., None], config: Config, second
     )
 
     def divide(threads: int) -> Tasks:
-        shares = shares_for(bands * ceil_div(problem.n, SPAN), seconds, threads)
+        shares = shares_for(bands * ceil_div(problem.n, config.width), seconds, threads)
         return Tasks(shares, shares.tasks, details={"tile": f"{config.height} x {config.width}"})
 
     return Launch(problem, kernel, config, seconds, divide)
@@ -121,8 +121,12 @@ def work(problem: Problem, target: Target) -> Work:
     writing = round(_TENTHS * (1 + costs.writing_cycles(problem, arithmetic.lanes)))
 
     m, n, k, cycle = problem.m, problem.n, problem.k, _TENTHS * lanes
-    rows, columns = _filled(m, height), _filled(n, across if is_dots else lanes)
-    each = _filled(k, lanes) * step + (4 * cycle + writing) if is_dots else k * step + writing
+    rows, columns = _filled(m, height), _filled(n, lanes if height > FEW_ROWS else config.width)
+    each = (
+        _filled(k, lanes) * step + (4 * arithmetic.registers * cycle + writing)
+        if is_dots
+        else k * step + writing
+    )
     # Arrays of any size come from beyond L1, which matters where each number is used only once.
     nbytes = k * (m * a.dtype.itemsize + n * b.dtype.itemsize) + m * n * problem.out.dtype.itemsize
     moving = nbytes * ceil_div(cycle, _BYTES_PER_CYCLE)
