@@ -24,6 +24,10 @@ TALLEST = 8
 """Each row's address takes a register."""
 FITTED_ROWS = 32
 """With more, the rows that the last tile wastes do not matter."""
+FOLLOWED_ROWS = 16
+"""So many rows that are read side by side are each a stream to the prefetcher."""
+ISSUING = 0.2
+"""Cycles that a load costs even beside multiply-adds. Unlike a panel's, it is seldom aligned."""
 PER_BLOCK = 40
 """Cycles to find a block's rows."""
 
@@ -62,7 +66,7 @@ def _tiles(problem: Problem, target: Target) -> list[Config]:
 def _rows_cycles(problem: Problem, config: Config, target: Target) -> float:
     m, n, k, a, b = problem.m, problem.n, problem.k, problem.a, problem.b
     arithmetic, height, lanes = config.arithmetic, config.height, config.arithmetic.lanes
-    per_load = costs.loading_cycles(b, lanes) / 2 + costs.conversion_cycles(b)
+    per_load = _per_load(b, lanes) + costs.conversion_cycles(b)
     # Each band of rows reads its span of `b` anew.
     span_bytes = k * min(n, config.width) * b.dtype.itemsize
     if m > height and (span_bytes > target.caches.l1 or (crowds_l1(b.row_stride) and k > 16)):
@@ -72,7 +76,8 @@ def _rows_cycles(problem: Problem, config: Config, target: Target) -> float:
 
     def per_tile(vectors: int) -> float:
         loads = height * per_element + vectors * per_load
-        step = max(height * vectors * arithmetic.cycles, loads, costs.LATENCY) + 0.25
+        step = max(height * vectors * arithmetic.cycles, loads, costs.LATENCY)
+        step += ISSUING * (height + vectors) * arithmetic.registers**2
         return k * step + ceil_div(k, SUM_BLOCK) * 10 + height * vectors * per_sum
 
     wide, rest = divmod(n, config.width)
@@ -80,13 +85,17 @@ def _rows_cycles(problem: Problem, config: Config, target: Target) -> float:
         wide, rest = wide + 1, 0
     per_band = wide * per_tile(config.width // lanes) + ceil_div(rest, lanes) * per_tile(1)
     per_band += PER_BLOCK * ceil_div(n, SPAN)
-    return problem.batch_count * (ceil_div(m, height) * per_band + _unfetched(b, k, n, target))
+    cycles = problem.batch_count * ceil_div(m, height) * per_band
+    # Tiles go down the columns of `b`. If it is wide and comes from memory, no prefetcher follows.
+    b_bytes = problem.batch_count * k * n * b.dtype.itemsize
+    is_unfetched = b_bytes > target.caches.l2 and n > 2 * config.width and k > FOLLOWED_ROWS
+    return cycles + is_unfetched * b_bytes / 4
 
 
-def _unfetched(b: Layout, k: int, n: int, target: Target) -> float:
-    """What it costs to go down the columns of a wide `b` from memory, as no prefetcher does."""
-    nbytes = k * n * b.dtype.itemsize
-    return nbytes / 4 if nbytes > target.caches.l2 and n > SPAN and k > 2 * TALLEST else 0
+def _per_load(layout: Layout, lanes: int) -> float:
+    """Two whole vectors load in a cycle, but any other takes shuffles."""
+    cycles = costs.loading_cycles(layout, lanes)
+    return cycles / 2 if cycles == 1 else cycles
 
 
 def _dots_tile(problem: Problem, target: Target) -> Config:
@@ -95,8 +104,8 @@ def _dots_tile(problem: Problem, target: Target) -> Config:
     registers = target.registers // arithmetic.registers - 2
     if not weave or weave.has_gaps or n > min(arithmetic.lanes, registers // 3):
         weave = None
-    width = n if weave or n < 4 else 8 if problem.m == 1 and registers > 12 else 4
-    width = width if width <= arithmetic.lanes else arithmetic.lanes
+    widest = min(8 if problem.m == 1 and registers > 12 else 4, arithmetic.lanes)
+    width = n if weave or n < min(widest, 4) else min(widest, 1 << (n - 1).bit_length())
     # Besides the sums, a vector of each row of `a` is in registers, and so is all of a weave.
     tallest = (registers - (n if weave else 0)) // (width + 1)
     return Config(arithmetic, _fitted(problem.m, min(tallest, 6)), width, weave=weave)
@@ -106,8 +115,7 @@ def _dots_cycles(problem: Problem, config: Config, target: Target) -> float:
     m, n, k, a, b = problem.m, problem.n, problem.k, problem.a, problem.b.transposed()
     arithmetic, height, width = config.arithmetic, config.height, config.width
     lanes, from_l2 = arithmetic.operand_lanes, target.vector_bytes / costs.L2_BYTES_PER_CYCLE
-    per_a, per_b = (costs.loading_cycles(x, lanes) / 2 for x in (a, b))
-    per_a, per_b = (x if x < 2 else 2 * x for x in (per_a, per_b))
+    per_a, per_b = _per_load(a, lanes), _per_load(b, lanes)
     if config.weave:
         per_b = config.weave.cycles(arithmetic) / width
     # Operands that several tiles read come from L2 each time, unless they fit L1.

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from gemmsmith.cpu.kernels.arithmetic import Arithmetic
 from gemmsmith.cpu.kernels.costs import SHALLOW
 from gemmsmith.cpu.kernels.direct import planning
 from gemmsmith.cpu.kernels.direct.planning import FEW_ROWS
@@ -20,9 +21,13 @@ TINY_VOLUME = 80_000
 """A product this small, with an edge tile added to each side, takes about as long as its call."""
 CLASSES = (27_000, 50_000, 90_000, 160_000)
 """The most cycles of each class of brief products. The first runs on one thread."""
-WASTED_PERCENT, WASTED_CYCLES = 20, 2500
-"""How much more than the least possible work a product that is not tiny may take."""
-MANY_ROWS, MANY_STEPS, FOLDED_DEPTH = 256, 8000, 64
+WASTED_CYCLES, WASTE_SHARE = 2000, 5
+"""Beyond the least possible work, it may take so many cycles and one part in so many."""
+MANY_ROWS = 256
+MANY_STEPS = 8000
+"""Multiply-adds of vectors that are half idle."""
+SHORT_DOT = 64
+"""Up to this K, folding a sum takes longer than its multiply-adds."""
 MOST_GROUPED_ROWS = 32
 """Each is multiplied alone, so a group of several reads its matrix again, from L2."""
 
@@ -36,7 +41,7 @@ def standing_for(problem: Problem, target: Target) -> Problem | None:
     """The problem that stands for every brief one with its types, forms, tile and class."""
     if (index := _class_of(problem, target)) is None:
         return None
-    one = _smallest_like(problem)
+    one = _smallest_like(problem, target)
     if not index:
         return one
     count = math.ceil(0.75 * CLASSES[index] / planning.cycles(planning.turned(one, target), target))
@@ -49,20 +54,18 @@ def _class_of(problem: Problem, target: Target) -> int | None:
     if _is_tiny(problem):
         return 0
     way = planning.turned(problem, target)
-    if _wastes_lanes(way, target):
-        return None
-    work = planning.work(way, target)
-    index = next((i for i, cycles in enumerate(CLASSES) if work.actual < cycles * work.cycle), None)
     # A sum of booleans can stop at its first true term, as `logical` does.
-    is_wasteful = (
-        100 * work.actual > (100 + WASTED_PERCENT) * work.least + 100 * WASTED_CYCLES * work.cycle
-    )
-    if index is None or is_wasteful or way.out.dtype.kind == "bool":
+    if way.out.dtype.kind == "bool" or _fits_badly(way, target):
         return None
-    # Tiles go down the columns of `b`, which no prefetcher follows, and take whole sums.
-    streams = way.m <= FEW_ROWS and _b_bytes(way) > target.caches.l2 // 4
-    would_mirror = index > 1 and problem.may_mirror
-    return None if streams or would_mirror or (index and not work.divides) else index
+    work, is_flat = planning.work(way, target), way.m <= FEW_ROWS
+    wasted = WASTE_SHARE * (work.actual - work.least - WASTED_CYCLES * work.cycle)
+    # Tiles go down the columns of `b`, which no prefetcher follows.
+    if wasted > work.least or (is_flat and _b_bytes(way) > target.caches.l2 // 4):
+        return None
+    # With more rows, a product that is worth a second thread is also worth packing.
+    classes = enumerate(CLASSES if is_flat else CLASSES[:1])
+    index = next((i for i, cycles in classes if work.actual < cycles * work.cycle), None)
+    return None if index and not work.divides else index
 
 
 def _is_tiny(problem: Problem) -> bool:
@@ -77,28 +80,30 @@ def _has_many_tiny_rows(problem: Problem) -> bool:
     return count * m >= MANY_ROWS and n <= EXACT and k <= EXACT
 
 
-def _wastes_lanes(way: Problem, target: Target) -> bool:
-    """Whether most of its time would go to idle lanes, repeated columns or folding."""
+def _fits_badly(way: Problem, target: Target) -> bool:
+    """Whether half of its time would go to idle lanes, repeated rows and columns, or folding."""
+    m, n, k = way.m, way.n, way.k
     if not planning.takes_dots(way):
-        return planning.is_narrow(way, target) and (way.m + 8) * way.k >= MANY_STEPS
-    if way.m == 1:
-        return way.n >= MANY_ROWS and way.k <= FOLDED_DEPTH
-    return way.m <= 2 or way.n <= 2 or (way.m > 4 * FEW_ROWS and way.n > 4 * FEW_ROWS)
+        return m == 2 or (planning.is_narrow(way, target) and (m + 8) * k >= MANY_STEPS)
+    if m == 1:
+        return n >= MANY_ROWS and k <= SHORT_DOT
+    return m == 2 or n == 2 or (m > 4 * FEW_ROWS and n > 4 * FEW_ROWS)
 
 
 def _b_bytes(problem: Problem) -> int:
     return problem.k * problem.n * problem.b.dtype.itemsize
 
 
-def _smallest_like(problem: Problem) -> Problem:
+def _smallest_like(problem: Problem, target: Target) -> Problem:
     rank, is_vector = max(len(problem.batch), 1), problem.m == 1 or problem.n == 1
+    lanes = Arithmetic.of(problem.epilogue.accumulator, target).lanes
 
     def side(size: int) -> int:
-        if size == 1 or is_vector:
-            return 1 if size == 1 else FEW_ROWS
-        return (
-            FEW_ROWS if size <= FEW_ROWS else 2 * FEW_ROWS if size <= 2 * FEW_ROWS else 4 * FEW_ROWS
+        """The sizes that `planning` tells apart."""
+        bounds = (
+            [1] if is_vector else sorted((max(lanes // 2, 2), FEW_ROWS, 2 * FEW_ROWS, 2 * lanes))
         )
+        return next((x for x in bounds if size <= x), max(2 * bounds[-1], FEW_ROWS))
 
     def plain(layout: Layout) -> Layout:
         form, other = Form.anywhere(layout), 3 * layout.dtype.itemsize

@@ -21,7 +21,6 @@ from gemmsmith.cpu.kernels.weaves import Weave
 from gemmsmith.tiles import SUM_BLOCK, Matrix
 from gemmsmith.tiles.matrix import lanes_below
 from gemmsmith.tracer import (
-    Index,
     Value,
     Variable,
     ceil_div,

@@ -95,6 +95,9 @@ def _configure(problem: Problem, target: Target) -> Config:
             return Config(arithmetic, 1, 1 if problem.n == 1 else width)
         return Config(arithmetic, min(4, (registers - 2) // (width + 1)), width)
     arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
+    if arithmetic.registers == 1 and problem.m > 2 * FEW_ROWS and problem.n > 2 * arithmetic.lanes:
+        # The fewest loads for each multiply-add.
+        return Config(arithmetic, 6, min(target.registers // 8 * arithmetic.lanes, SPAN))
     # Sums take half of the registers, and a single row needs a register for each load too.
     sums = target.registers // arithmetic.registers // 2
     height = 1 if is_one_row else max(min(sums // 2, FEW_ROWS if problem.m <= FEW_ROWS else 8), 2)
@@ -121,6 +124,7 @@ def work(problem: Problem, target: Target) -> Work:
     writing = round(_TENTHS * (1 + costs.writing_cycles(problem, arithmetic.lanes)))
 
     m, n, k, cycle = problem.m, problem.n, problem.k, _TENTHS * lanes
+    # A vector at the right edge of a flat tile waits on its sums, and takes as long as a tile.
     rows, columns = _filled(m, height), _filled(n, lanes if height > FEW_ROWS else config.width)
     each = (
         _filled(k, lanes) * step + (4 * arithmetic.registers * cycle + writing)
