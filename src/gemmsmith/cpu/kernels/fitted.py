@@ -12,6 +12,7 @@ from gemmsmith.cpu.kernels.direct.kernels import SPAN, Config, by_dots, by_rows,
 from gemmsmith.cpu.kernels.direct.planning import launch
 from gemmsmith.cpu.kernels.rounding import crowds_l1
 from gemmsmith.cpu.kernels.skinny.cutting import starvation
+from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.weaves import Weave
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Layout, Problem
@@ -108,7 +109,9 @@ def _dots_tile(problem: Problem, target: Target) -> Config:
     width = n if weave or n < min(widest, 4) else min(widest, 1 << (n - 1).bit_length())
     # Besides the sums, a vector of each row of `a` is in registers, and so is all of a weave.
     tallest = (registers - (n if weave else 0)) // (width + 1)
-    return Config(arithmetic, _fitted(problem.m, min(tallest, 6)), width, weave=weave)
+    height, size = _fitted(problem.m, min(tallest, 6)), problem.b.dtype.itemsize
+    is_long = arithmetic.operand_lanes * size >= CACHE_LINE and problem.k * size > 16 * CACHE_LINE
+    return Config(arithmetic, height, width, weave=weave, prefetches=is_long and not weave)
 
 
 def _dots_cycles(problem: Problem, config: Config, target: Target) -> float:
@@ -128,11 +131,20 @@ def _dots_cycles(problem: Problem, config: Config, target: Target) -> float:
     step = max(height * width * arithmetic.cycles * 1.1, loads, costs.LATENCY / chains_of(config))
     folding = height * (4 + 2 * width) * arithmetic.registers
     per_tile = ceil_div(k, lanes) * (step + 0.25) + folding + 20
+    # A last vector that is not contiguous is collected element by element.
+    gathered = height * (not a.has_contiguous_rows) + width * (
+        not b.has_contiguous_rows and not config.weave
+    )
+    per_tile += gathered * 2 * (k % lanes or lanes)
     writing = ceil_div(n, arithmetic.lanes) * (2 + costs.writing_cycles(problem, min(n, lanes)))
     per_band = (
         ceil_div(n, width) * per_tile + height * (writing + 8) + PER_BLOCK * ceil_div(n, SPAN)
     )
-    return problem.batch_count * ceil_div(m, height) * per_band
+    # From memory, many adjacent lines come a tenth slower than the distant ones that `skinny` reads.
+    nbytes = (m + n) * k * b.dtype.itemsize
+    is_streamed = nbytes > 2 * target.caches.l2 and max(m, n) > FOLLOWED_ROWS
+    streaming = is_streamed * nbytes / costs.MEMORY_BYTES_PER_CYCLE / 10
+    return problem.batch_count * (ceil_div(m, height) * per_band + streaming)
 
 
 FAMILY = Family(

@@ -1,6 +1,6 @@
 """The family for deep products of booleans, whose sums are settled by their first true term.
 
-It is `packed`, `skinny` or `fitted`, after a probe. Unless the operands are sparse, a few terms make every
+It is another family's kernel, after a probe. Unless the operands are sparse, a few terms make every
 sum true, and the rest is never read. If they are, the probe gives up at the first false sum.
 """
 

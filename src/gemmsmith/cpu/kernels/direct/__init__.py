@@ -3,6 +3,8 @@
 kernels   outer products along rows, and dot products along K
 planning  the choice between them, and their cost
 brevity   which products are brief
+
+`fitted` runs the same kernels, with a tile chosen for the product.
 """
 
 from gemmsmith.cpu.kernels.direct import planning

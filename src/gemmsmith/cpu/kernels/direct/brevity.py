@@ -23,8 +23,8 @@ CLASSES = (27_000, 50_000, 90_000, 160_000)
 """The most cycles of each class of brief products. The first runs on one thread."""
 WASTED_CYCLES, WASTE_SHARE = 2000, 5
 """Beyond the least possible work, it may take so many cycles and one part in so many."""
-MANY_ROWS = 256
-MANY_STEPS = 8000
+MANY_ROWS = 160
+MANY_STEPS = 5000
 """Multiply-adds of vectors that are half idle."""
 SHORT_DOT = 64
 """Up to this K, folding a sum takes longer than its multiply-adds."""
@@ -86,7 +86,7 @@ def _fits_badly(way: Problem, target: Target) -> bool:
     if not planning.takes_dots(way):
         return m == 2 or (planning.is_narrow(way, target) and (m + 8) * k >= MANY_STEPS)
     if m == 1:
-        return n >= MANY_ROWS and k <= SHORT_DOT
+        return n >= 2 * MANY_ROWS and k <= SHORT_DOT
     return m == 2 or n == 2 or (m > 4 * FEW_ROWS and n > 4 * FEW_ROWS)
 
 

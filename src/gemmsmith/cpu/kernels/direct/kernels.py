@@ -52,6 +52,8 @@ class Config:
     """Whether sums go straight to `out`, since they are the result as they are."""
     weave: Weave | None = None
     """That of `b` transposed, if its few columns are parted in registers for `by_dots`."""
+    prefetches: bool = False
+    """For `by_dots`. Loads as wide as a line mostly straddle two, and few such can wait at once."""
 
     @property
     def widest_rest(self) -> int:
@@ -133,10 +135,8 @@ def _dots(
     totals = [[[Variable(arithmetic.zero()) for _ in range(chains)] for _ in lines] for _ in rows]
 
     def step(k: Value, chain: int, count: Value | None = None) -> None:
-        for x in (*rows, *lines) if count is None and not config.weave else ():
-            if x.has_contiguous_rows and lanes * x.pointer.dtype.itemsize >= CACHE_LINE:
-                # Such loads mostly straddle two lines, and few of those can wait for L2 at once.
-                prefetch(x.address(0, k).shifted(4 * CACHE_LINE))
+        for x in (*rows, *lines) if config.prefetches else ():
+            prefetch(x.address(0, k).shifted(4 * CACHE_LINE))
         xs = [row.load(0, k, lanes, count) for row in rows]
         if config.weave:
             ys: Iterable[Value] = config.weave.load(lines[0].at(0, k), lanes, count)

@@ -12,7 +12,9 @@ from gemmsmith.tracer import ceil_div, round_up
 
 DESIGN_THREADS = 64
 """K is split if the result alone could not occupy this many threads, whatever the machine has."""
-SHORTEST_PART = 15e-6
+SHORTEST_PART = 20e-6
+SHORTEST_HALVED = 12e-6
+"""A product that only one thread could work on is halved sooner, as each half then fits an L2."""
 FEWEST_PRODUCTS = 64
 """In one part of a sum."""
 WORKSPACE_BYTES = 4 << 20
@@ -35,11 +37,12 @@ def starvation(problem: Problem, target: Target) -> str | None:
         return None
     whole = planning.best_way(problem, target)
     useful = _useful_parts(problem, whole.cycles, target)
-    if planning.parallelism(whole) >= min(useful, max(2, min(useful, DESIGN_THREADS) / 4)):
+    if planning.parallelism(whole) == 1 and problem.k > 16 * FEWEST_PRODUCTS:
+        is_deep = costs.seconds(problem, target, whole.cycles) > SHORTEST_HALVED
+    elif planning.parallelism(whole) >= min(useful, DESIGN_THREADS) / 4:
         return None
-    is_deep = problem.k > 3 * _cut(problem, useful).depth or (
-        planning.parallelism(whole) == 1 and problem.k > 16 * FEWEST_PRODUCTS
-    )
+    else:
+        is_deep = problem.k > 3 * _cut(problem, useful).depth
     return "the result has too little work to share among many threads" if is_deep else None
 
 

@@ -138,6 +138,8 @@ def _steps_cycles(problem: Problem, config: Config, depth: int, is_swept: bool) 
     conversions = strip_count * (tiles if arithmetic.total.is_complex else 1)
     staged_strips = min(n % config.width, 1) if b.has_contiguous_rows else strip_count
     staging = ceil_div(m, BLOCK_ROWS) * staged_strips * _staging_cycles(b, arithmetic.lanes)
+    if tiles > 1 and not config.prefetches:  # The first tile waits for L2 as it copies a strip.
+        staging += ceil_div(m, BLOCK_ROWS) * (strip_count - staged_strips) * 3
     reading = k * vectors * (conversions * costs.conversion_cycles(b) + staging)
     written = n % config.width if config.stores_sums else n
     return tiles * strip_count * per_tile + reading + _other_cycles(problem, config, written)

@@ -29,7 +29,7 @@ from gemmsmith.tracer import ceil_div, round_up
 
 RUN_BYTES = 8192
 """Prefetchers overshoot the end of a run, so shorter runs of a wide row waste bandwidth."""
-PER_LAUNCH = 1500
+PER_LAUNCH = 2500
 """Cycles to borrow its scratch from the pool, and to find its blocks."""
 
 

@@ -155,7 +155,9 @@ def _schedule(
     bands = problem.batch_count * ceil_div(problem.m, config.m)
     tiles = ceil_div(problem.n, config.width)
     writing = writing_cycles(problem, config.arithmetic, config.width) * config.m / problem.m
-    per_band = tiles * (summing + writing) + config.m * problem.k + 20
+    # Unless a vector of `a` is one load, each of its elements is.
+    is_gathered = kernel is folded and not problem.a.has_contiguous_rows
+    per_band = tiles * (summing + writing) + config.m * problem.k * (1 + 2 * is_gathered) + 20
     seconds = costs.seconds(problem, target, bands * per_band)
 
     def divide(threads: int) -> Tasks:
