@@ -71,10 +71,17 @@ def choose_grid(
 
 
 def _of_triangle(grid: Grid, side: int, config: Config, most_columns: int) -> Grid:
-    """As many blocks. The first columns have the most rows, and the last blocks are the widest."""
-    rows = round_up(ceil_div(side, grid.row_blocks), config.group)
-    columns = round_up(math.ceil(side / math.sqrt(grid.column_blocks)), config.columns)
-    return grid._replace(rows=rows, columns=min(columns, most_columns))
+    """As many blocks. The first columns have the most rows, and the last blocks are the widest.
+
+    Runs of columns have equal areas and pack no panel twice, so rows are cut only as they must be.
+    """
+    blocks = grid.row_blocks * grid.column_blocks
+    most_across = max(grid.column_blocks, side // (4 * config.columns))
+    down = max(ceil_div(side, MOST_ROWS), ceil_div(blocks, most_across))
+    across = ceil_div(blocks, down)
+    rows = round_up(ceil_div(side, down), config.group)
+    columns = round_up(math.ceil(side / math.sqrt(across)), config.columns)
+    return Grid(down, across, rows, min(columns, most_columns))
 
 
 def _blocks_wanted(problem: Problem, fewest: int, seconds: float, threads: int) -> int:

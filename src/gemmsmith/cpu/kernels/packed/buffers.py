@@ -57,7 +57,7 @@ class Buffers:
     def rows(self, a: Matrix, rows: Value, depth: Value) -> Matrix:
         """A group of rows of `a`, as words."""
         config, places = self.config, self.sizes.places
-        copy = Matrix(self._own(places.lhs), places.lhs_stride, config.multiplier.word.itemsize)
+        copy = Matrix(self._own(places.lhs), config.lhs_stride, config.multiplier.word.itemsize)
         is_copied = not config.reads_lhs_in_place or self.sizes.copies_lhs != 0
         with when(is_copied):
             pack_lhs(config, a, rows, depth, copy, self._own(places.staging))

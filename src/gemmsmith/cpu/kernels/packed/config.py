@@ -5,11 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gemmsmith.cpu.kernels.division import padded
 from gemmsmith.cpu.kernels.packed.multipliers import Multiplier, TileDot
 from gemmsmith.dtypes import DType
 
 UNROLL = 4
 """Words of K for each turn of the micro-kernel's loop."""
+LAYER_WORDS = 256
+"""The depth of a layer of K. A strip of `a` then fills a fraction of L1."""
+MOST_WORDS = LAYER_WORDS * 5 // 4
+"""A layer is deepened up to this, sooner than leave a sliver for another."""
 
 Size = Any
 """An integer while a product is planned, and a traced value inside the kernel."""
@@ -54,6 +59,8 @@ class Config:
     """False if the micro-kernel reads the panels of a packed weight where they lie."""
     rhs_prefetches: int
     """How many lines of the next layer of `b` each turn of the micro-kernel's loop fetches."""
+    feeds_l1: bool
+    """Whether the micro-kernel uses lines faster than the hardware would bring them into L1."""
     stores_sums: bool
     """Whether sums are the result as they are, so that they can be kept in `out`."""
     mirrors: bool = False
@@ -70,6 +77,11 @@ class Config:
     def finished_rows(self) -> int:
         """How many rows go through the epilogue together. A block has a multiple of them."""
         return self.group if self.mirrors else self.rows
+
+    @property
+    def lhs_stride(self) -> int:
+        """Bytes between packed rows of `a`. Being constant, it lets one register address all."""
+        return padded(MOST_WORDS * self.multiplier.word.itemsize)
 
     @property
     def panel_shape(self) -> PanelShape:
@@ -94,7 +106,6 @@ class Places(NamedTuple):
     # In the shared bytes, after the totals of the open blocks:
     shared_panels: Size
 
-    lhs_stride: Size
     panel_stride: Size
     block_stride: Size
     totals_stride: Size

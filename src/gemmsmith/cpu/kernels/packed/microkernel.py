@@ -14,13 +14,12 @@ from gemmsmith.cpu.kernels.registers import pinned, pinned_pointer
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.vectors import in_turns, prefetch
 from gemmsmith.tiles import Matrix
-from gemmsmith.tracer import (
-    Index,
-    Pointer,
-    Value,
-    Variable,
-    when,
-)
+from gemmsmith.tracer import Index, Pointer, Value, Variable, ceil_div, loop, minimum, when
+
+WORDS_AHEAD = 6
+"""How far down its panel a tile prefetches: several times the latency of L2."""
+
+Action = Callable[[Value], None]
 
 
 class Sums(NamedTuple):
@@ -66,8 +65,11 @@ class Tile(NamedTuple):
 def multiply_tile(config: Config, strip: Strip, tile: Tile, starts: Pointer | None) -> None:
     """Add one layer's products to a tile. Each row's sums start from `starts`, or from zero."""
     multiplier, lanes = config.multiplier, config.lanes
-    a = [pinned_pointer(strip.a.address(i, 0)) for i in tile.rows]
+    a = _row_pointers(strip.a, tile.rows)
     b = _panel_readers(config, strip, tile)
+    feeds_l1 = config.feeds_l1 and len(tile.vectors) == config.vectors
+    if feeds_l1:
+        panel, row_bytes = strip.b.address(0, tile.column), config.columns * multiplier.word.itemsize
     sums = []
     for i in tile.rows:
         start = multiplier.zero(lanes) if starts is None else starts[i].splat(lanes)
@@ -75,6 +77,8 @@ def multiply_tile(config: Config, strip: Strip, tile: Tile, starts: Pointer | No
 
     def step(k: Value) -> None:
         b_words = [read(k) for read in b]
+        if feeds_l1:
+            prefetch(panel + k * config.columns + WORDS_AHEAD * config.columns, row_bytes)
         for a_row, sums_row in zip(a, sums, strict=True):
             a_word = multiplier.broadcast(load_vector(a_row + k, 1), lanes)
             for b_word, total in zip(b_words, sums_row, strict=True):
@@ -85,9 +89,15 @@ def multiply_tile(config: Config, strip: Strip, tile: Tile, starts: Pointer | No
             ahead.fetch(path, k)
 
     kept = strip.sums.at(tile.column)
-    _prefetch_tile(config, kept, tile)
     paths = [(ahead, ahead.path(tile.column // config.columns)) for ahead in strip.ahead]
-    in_turns(strip.words, UNROLL, fetch, step)
+    # The loop along K gives the kept sums ample time to arrive from any level of memory.
+    fetch_sums = partial(_prefetch_row, config, kept, len(tile.vectors))
+    if feeds_l1:
+        _in_stretches(strip.words, len(tile.rows), fetch_sums, fetch, step)
+    else:
+        for i in tile.rows:
+            fetch_sums(i)
+        in_turns(strip.words, UNROLL, fetch, step)
 
     totals = [multiplier.finish(total.value).to(kept.dtype) for row in sums for total in row]
     _keep(kept, tile, totals, strip.is_first)
@@ -115,9 +125,31 @@ def _panel_readers(config: Config, strip: Strip, tile: Tile) -> list[Callable[[V
     ]
 
 
-def _prefetch_tile(config: Config, kept: Matrix, tile: Tile) -> None:
-    """The loop along K gives the kept sums ample time to arrive from any level of memory."""
-    size = len(tile.vectors) * config.lanes * kept.dtype.itemsize
-    for i in tile.rows:
-        for last_byte in range(size - 1, 0, -CACHE_LINE):
-            prefetch(kept.address(i, 0).shifted(last_byte))
+def _row_pointers(a: Matrix, rows: Sequence[Index]) -> list[Pointer]:
+    if isinstance(a.row_stride, int) and isinstance(rows, range):
+        first = pinned_pointer(a.pointer)
+        return [first.shifted(i * a.row_stride) for i in rows]
+    return [pinned_pointer(a.address(i, 0)) for i in rows]
+
+
+def _prefetch_row(config: Config, kept: Matrix, vectors: int, row: Index) -> None:
+    size = vectors * config.lanes * kept.dtype.itemsize
+    for last_byte in range(size - 1, 0, -CACHE_LINE):
+        prefetch(kept.address(row, 0).shifted(last_byte))
+
+
+def _in_stretches(words: Value, count: int, begin: Action, fetch: Action, step: Action) -> None:
+    """`in_turns`, cut into `count` stretches that each start with `begin(stretch)`.
+
+    A whole tile of sums has more lines than the queue of misses, where the panel's would wait.
+    """
+    unrolled = words - words % UNROLL
+    length = ceil_div(unrolled, count * UNROLL) * UNROLL
+    with loop(count) as stretch:
+        begin(stretch)
+        with loop(stretch * length, minimum((stretch + 1) * length, unrolled), UNROLL) as k:
+            fetch(k)
+            for offset in range(UNROLL):
+                step(k + offset)
+    with loop(unrolled, words) as k:
+        step(k)

@@ -9,7 +9,7 @@ from gemmsmith.cpu.kernels.division import padded
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.packed import blocking, estimate
 from gemmsmith.cpu.kernels.packed.blocking import Grid
-from gemmsmith.cpu.kernels.packed.config import Config, Places, Sizes
+from gemmsmith.cpu.kernels.packed.config import LAYER_WORDS, MOST_WORDS, Config, Places, Sizes
 from gemmsmith.cpu.kernels.packed.kernel import packed
 from gemmsmith.cpu.kernels.packed.prepacked import STORED_WORDS
 from gemmsmith.cpu.kernels.packed.tiling import configure, mirroring
@@ -21,8 +21,6 @@ from gemmsmith.schedule import Schedule
 from gemmsmith.tiles import SUM_BLOCK
 from gemmsmith.tracer import ceil_div, round_up
 
-LAYER_WORDS = 256
-"""The depth of a layer of K. A strip of `a` then fills a fraction of L1."""
 L2_SHARE = 0.6
 """How much of L2 the panels of one layer fill."""
 MOST_COLUMNS = 1100
@@ -111,10 +109,11 @@ def _most_columns(config: Config, depth: int, target: Target) -> int:
 
 def _lay_out(problem: Problem, config: Config, grid: Grid, depth: int, open_blocks: int) -> Places:
     words, word_size = depth // config.multiplier.depth, config.multiplier.word.itemsize
-    panel_stride, lhs_stride = padded(_panel_bytes(config, depth)), padded(words * word_size)
+    assert words <= MOST_WORDS
+    panel_stride = padded(_panel_bytes(config, depth))
     block_stride = grid.columns // config.columns * panel_stride if config.packs_rhs else 0
     lhs = CACHE_LINE + block_stride
-    staging = lhs + config.group * lhs_stride
+    staging = lhs + config.group * config.lhs_stride
     # If sums are kept in `out`, only a tile that overhangs its edge needs totals.
     columns = config.columns if config.stores_sums else grid.columns
     totals_stride = padded(columns * problem.precision.acc.register.itemsize)
@@ -125,7 +124,6 @@ def _lay_out(problem: Problem, config: Config, grid: Grid, depth: int, open_bloc
         staging=staging,
         totals=staging + padded(config.lanes * max(words, config.group) * word_size),
         shared_panels=are_kept * open_blocks * totals_bytes,
-        lhs_stride=lhs_stride,
         panel_stride=panel_stride,
         block_stride=block_stride,
         totals_stride=totals_stride,

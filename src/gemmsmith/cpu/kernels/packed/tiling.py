@@ -52,6 +52,7 @@ def configure(problem: Problem, target: Target) -> Config:
         group=rows if lhs.along_k else round_up(TRANSPOSED_GROUP, rows),
         packs_rhs=packs_rhs,
         rhs_prefetches=_rhs_prefetches(problem, rhs, packs_rhs, strips),
+        feeds_l1=packs_rhs and target.vector_bytes == CACHE_LINE and multiplier.word.is_float,
         stores_sums=problem.out_can_hold_sums and not uses_amx,
     )
 
