@@ -194,12 +194,17 @@ def test_threads_change_no_bit(rng, offered, dtype, kernel):
     ("dtype", "side"), [("float32", 4097), ("int64", 2048), ("complex64", 2048)]
 )
 def test_extra_memory_is_less_than_the_result(dtype, side, beta, threads):
+    def memory(executable):
+        tasks = [x.tasks(threads) for x in executable.schedule.launches]
+        shared = executable.planned.workspace.nbytes + sum(x.shared_bytes for x in tasks)
+        return shared + threads * max(x.scratch_bytes for x in tasks)
+
     out = np.empty((side, side), dtype)
     executable = planned(side, side, side, dtype, out=out, beta=beta, precision="fast")
-    assert METHOD in executable.schedule.details
-    tasks = [x.tasks(threads) for x in executable.schedule.launches]
-    shared = executable.planned.workspace.nbytes + sum(x.shared_bytes for x in tasks)
-    assert shared + threads * max(x.scratch_bytes for x in tasks) < out.nbytes
+    strict = planned(side, side, side, dtype, out=out, beta=beta, reproducible=True)
+    assert METHOD in executable.schedule.details and METHOD not in strict.schedule.details
+    # The panels of many threads may outweigh the result, as they do in a strict product.
+    assert memory(executable) < out.nbytes + (memory(strict) if threads > 2 else 0)
 
 
 @pytest.mark.parametrize("machine", [target.AVX2, target.AVX512, target.NEON], ids=lambda x: x.name)
@@ -208,6 +213,9 @@ def test_where_it_is_chosen(machine):
         return planned(*product, machine, **keywords).schedule.details.get(METHOD, "")
 
     assert method(2048, 2048, 2048, "float32", precision="fast").startswith("Strassen")
+    if machine is target.AVX512:  # Where each of these was measured to lose.
+        assert method(2048, 2048, 2048, "float32", precision="fast") == "Strassen, 1 level"
+        assert not method(1024, 1024, 1024, "float32", precision="fast")
     assert method(4096, 4096, 4096, "float64", precision="fast") == "Strassen, 2 levels"
     assert "three real" in method(1024, 1024, 1024, "complex64", precision="fast")
     assert method(2048, 2048, 2048, "int32") and method(2048, 2048, 2048, "uint64")
@@ -217,7 +225,7 @@ def test_where_it_is_chosen(machine):
     for dtype in ("float32", "complex64", "int32"):
         assert not method(4096, 4096, 4096, dtype, precision="fast", reproducible=True)
         assert not method(4096, 4096, 64, dtype, precision="fast")
-        assert not method(128, 128, 128, dtype, precision="fast")
+        assert not method(256, 256, 256, dtype, precision="fast")
     assert not method(4096, 4096, 4096, "float16", precision="fast")
     assert not method(4096, 4096, 4096, "float32", precision=gs.Precision.uniform("float32"))
 

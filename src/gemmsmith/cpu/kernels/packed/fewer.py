@@ -25,8 +25,10 @@ from gemmsmith.schedule.rewrites.combining import temporary_for
 SMALLEST_PART = 256
 """No product with a shorter side repays its sums, so none is estimated."""
 MOST_LEVELS = 2
-PER_LINE, PER_STAGE = 2, 350_000
-"""Cycles to add a cache line of a term, whose fetching is hidden, and to begin and end a part."""
+PER_LINE, PER_STAGE = 9, 200_000
+"""Cycles to fetch and add a cache line of a term, and to begin and end a part."""
+INTEGER_SLOWNESS = 2
+"""Wide integers multiply about this much slower than estimated, so their sums weigh less."""
 
 
 def levels(problem: Problem, target: Target) -> list[int]:
@@ -88,4 +90,6 @@ def part_seconds(block: Problem, part: Part, ordinary: float) -> float:
     sides = zip(block.layouts, (m * k, k * n, m * n), part, strict=True)
     nbytes = sum(x.dtype.itemsize * count * len(terms) for x, count, terms in sides)
     cycles = block.batch_count * nbytes / CACHE_LINE * PER_LINE + PER_STAGE
+    if block.precision.acc.register.is_integer:
+        cycles /= INTEGER_SLOWNESS
     return ordinary + cycles * costs.CYCLE

@@ -13,7 +13,7 @@ from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.vectors import prefetch
 from gemmsmith.dtypes import int64
-from gemmsmith.tracer import Pointer, Value, ceil_div, maximum, minimum, select, stack
+from gemmsmith.tracer import Index, Pointer, Value, ceil_div, maximum, minimum, select, stack
 
 
 class InTurn(NamedTuple):
@@ -23,14 +23,13 @@ class InTurn(NamedTuple):
     offsets: Pointer
     entries: int
     per_turn: int
-    length: Value
-    """Of a path, in bytes."""
+    ends: tuple[Index, ...] = ()
+    """Places on a path, in bytes, whose lines the turns may pass by unless it is aligned."""
 
     def path(self, tile: Value) -> Pointer:
-        """Turns may pass by the lines at either end, unless the path happens to be aligned."""
         path = self.first.path(tile)
         for entry in range(self.entries):
-            for end in (0, self.length - 1 - CACHE_LINE, self.length - 1):
+            for end in self.ends:
                 prefetch(path.shifted(self.offsets[entry] + end), level=2)
         return path
 
@@ -60,6 +59,9 @@ class Offsets:
         size = product.a.pointer.dtype.itemsize
         turn_bytes = UNROLL * size if config.lhs.along_k else CACHE_LINE
         a = self._in_turn(rows, self.a, turn_bytes, step.depth * rows.word_stride)
+        if config.feeds_l1 and self.entries > 1:
+            # The panels' prefetches leave no room in the queue of misses for so many more.
+            return (a._replace(ends=()),)
 
         is_last, out = step.k + step.depth == product.k, product.out.matrix.at(row, 0)
         of_out = out.pointer.address, out.row_stride, product.n * out.column_stride
@@ -79,7 +81,8 @@ class Offsets:
         self, first: Lookahead, offsets: Pointer, turn_bytes: int, length: Value
     ) -> InTurn:
         per_turn = ceil_div(self.entries * turn_bytes, CACHE_LINE)
-        return InTurn(first, offsets, self.entries, per_turn, length)
+        ends = 0, length - 1 - CACHE_LINE, length - 1
+        return InTurn(first, offsets, self.entries, per_turn, ends)
 
 
 def _next_band(config: Config, product: Product, step: Step, row: Value) -> tuple[Value, ...]:
