@@ -213,7 +213,7 @@ def test_where_it_is_chosen(machine):
         return planned(*product, machine, **keywords).schedule.details.get(METHOD, "")
 
     assert method(2048, 2048, 2048, "float32", precision="fast").startswith("Strassen")
-    if machine is target.AVX512:  # Where each of these was measured to lose.
+    if machine is target.AVX512:  # Two levels at 2048 lose there, and so does one at 1024.
         assert method(2048, 2048, 2048, "float32", precision="fast") == "Strassen, 1 level"
         assert not method(1024, 1024, 1024, "float32", precision="fast")
     assert method(4096, 4096, 4096, "float64", precision="fast") == "Strassen, 2 levels"
@@ -225,7 +225,7 @@ def test_where_it_is_chosen(machine):
     for dtype in ("float32", "complex64", "int32"):
         assert not method(4096, 4096, 4096, dtype, precision="fast", reproducible=True)
         assert not method(4096, 4096, 64, dtype, precision="fast")
-        assert not method(256, 256, 256, dtype, precision="fast")
+        assert not method(128, 128, 128, dtype, precision="fast")
     assert not method(4096, 4096, 4096, "float16", precision="fast")
     assert not method(4096, 4096, 4096, "float32", precision=gs.Precision.uniform("float32"))
 

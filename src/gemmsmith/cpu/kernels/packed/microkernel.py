@@ -69,7 +69,10 @@ def multiply_tile(config: Config, strip: Strip, tile: Tile, starts: Pointer | No
     b = _panel_readers(config, strip, tile)
     feeds_l1 = config.feeds_l1 and len(tile.vectors) == config.vectors
     if feeds_l1:
-        panel, row_bytes = strip.b.address(0, tile.column), config.columns * multiplier.word.itemsize
+        panel, row_bytes = (
+            strip.b.address(0, tile.column),
+            config.columns * multiplier.word.itemsize,
+        )
     sums = []
     for i in tile.rows:
         start = multiplier.zero(lanes) if starts is None else starts[i].splat(lanes)
