@@ -1,7 +1,7 @@
 """The family for operands that fit in cache: the kernels of `direct`, with a tile to suit.
 
-It copies nothing and masks its edges, so it wins where `packed` and `skinny` would spend their
-time on setting out: in batches of modest matrices, and with rows narrower than a tile.
+It copies nothing, so it wins where `packed` and `skinny` would spend their time on setting out:
+with vectors, with results narrower than a tile, and in batches of modest matrices.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ PER_BLOCK = 40
 
 
 def schedules(problem: Problem, target: Target) -> list[Schedule]:
-    config = min(_tiles(problem, target), key=lambda x: _rows_cycles(problem, x, target))
+    config = min(_row_tiles(problem, target), key=lambda x: _rows_cycles(problem, x, target))
     offers = [(by_rows, config, _rows_cycles(problem, config, target))]
     if not problem.has_fixed_order:
         config = _dots_tile(problem, target)
@@ -50,7 +50,7 @@ def _fitted(size: int, most: int) -> int:
     return ceil_div(size, ceil_div(size, most)) if size <= FITTED_ROWS else most
 
 
-def _tiles(problem: Problem, target: Target) -> list[Config]:
+def _row_tiles(problem: Problem, target: Target) -> list[Config]:
     arithmetic, m = Arithmetic.of(problem.epilogue.accumulator, target), problem.m
     stores_sums = problem.out_can_hold_sums and problem.out.dtype is arithmetic.total
     registers = target.registers // arithmetic.registers - 2
@@ -132,21 +132,19 @@ def _dots_cycles(problem: Problem, config: Config, target: Target) -> float:
     folding = height * (4 + 2 * width) * arithmetic.registers
     per_tile = ceil_div(k, lanes) * (step + 0.25) + folding + 20
     # A last vector that is not contiguous is collected element by element.
-    gathered = height * (not a.has_contiguous_rows) + width * (
-        not b.has_contiguous_rows and not config.weave
-    )
-    per_tile += gathered * 2 * (k % lanes or lanes)
+    for count, layout in ((height, a), (0 if config.weave else width, b)):
+        per_tile += 0 if layout.has_contiguous_rows else 2 * count * (k % lanes or lanes)
     writing = ceil_div(n, arithmetic.lanes) * (2 + costs.writing_cycles(problem, min(n, lanes)))
-    per_band = (
-        ceil_div(n, width) * per_tile + height * (writing + 8) + PER_BLOCK * ceil_div(n, SPAN)
-    )
-    # From memory, many adjacent lines come a tenth slower than the distant ones that `skinny` reads.
-    nbytes = (m + n) * k * b.dtype.itemsize
-    is_streamed = nbytes > 2 * target.caches.l2 and max(m, n) > FOLLOWED_ROWS
-    streaming = is_streamed * nbytes / costs.MEMORY_BYTES_PER_CYCLE / 10
-    return problem.batch_count * (ceil_div(m, height) * per_band + streaming)
+    per_band = ceil_div(n, width) * per_tile + height * (writing + 8)
+    return problem.batch_count * ceil_div(m, height) * (per_band + PER_BLOCK * ceil_div(n, SPAN))
+
+
+def _objection(problem: Problem, target: Target) -> str | None:
+    if max(problem.m, problem.n) * problem.k * problem.b.dtype.itemsize > 2 * target.caches.l2:
+        return "an operand is too large to stay in cache"
+    return starvation(problem, target)
 
 
 FAMILY = Family(
-    "fitted", schedules, (Transpose(lambda problem, target: (False, True)),), objection=starvation
+    "fitted", schedules, (Transpose(lambda problem, target: (False, True)),), objection=_objection
 )

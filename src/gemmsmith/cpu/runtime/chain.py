@@ -68,11 +68,11 @@ class Chain:
         threads = min(threads, tasks)
         self._job: Any = Job(_dispatcher().address, tasks, threads, 2, start, notes + scratch)
         entries: list[Any] = [*self._job, len(words), notes, *links, tasks]
-        self._table, self._workspace_bytes = array("q", entries), self._job.workspace_bytes
+        self._table = array("q", entries)
 
     def run(self, frame: bytes) -> None:
         pool, job = shared_pool(), self._job
-        workspace = pool.borrow(self._workspace_bytes)
+        workspace = pool.borrow(job.workspace_bytes)
         shared = workspace.address + job.counters * CACHE_LINE
         for offset, size in self._counters:
             ctypes.memset(shared + offset, 0, size)

@@ -19,11 +19,14 @@ from gemmsmith.tiles import Form
 
 TINY_VOLUME = 80_000
 """A product this small, with an edge tile added to each side, takes about as long as its call."""
-CLASSES = (27_000, 50_000, 90_000, 160_000)
-"""The most cycles of each class of brief products. The first runs on one thread."""
+CLASSES = (16_000, 40_000, 80_000, 160_000)
+"""The most cycles of each class of brief products of a few rows. The first runs on one thread."""
+TALL_CYCLES = 27_000
+"""With more rows there is only the first, as a product worth two threads is worth packing too."""
 WASTED_CYCLES, WASTE_SHARE = 2000, 5
 """Beyond the least possible work, it may take so many cycles and one part in so many."""
 MANY_ROWS = 160
+"""So many repay a kernel that has their length compiled in."""
 MANY_STEPS = 5000
 """Multiply-adds of vectors that are half idle."""
 SHORT_DOT = 64
@@ -62,8 +65,7 @@ def _class_of(problem: Problem, target: Target) -> int | None:
     # Tiles go down the columns of `b`, which no prefetcher follows.
     if wasted > work.least or (is_flat and _b_bytes(way) > target.caches.l2 // 4):
         return None
-    # With more rows, a product that is worth a second thread is also worth packing.
-    classes = enumerate(CLASSES if is_flat else CLASSES[:1])
+    classes = enumerate(CLASSES if is_flat else (TALL_CYCLES,))
     index = next((i for i, cycles in classes if work.actual < cycles * work.cycle), None)
     return None if index and not work.divides else index
 
@@ -75,7 +77,6 @@ def _is_tiny(problem: Problem) -> bool:
 
 
 def _has_many_tiny_rows(problem: Problem) -> bool:
-    """Those are for a kernel that has their sizes compiled in."""
     m, n, k, count = problem.m, problem.n, problem.k, problem.batch_count
     return count * m >= MANY_ROWS and n <= EXACT and k <= EXACT
 
@@ -99,11 +100,11 @@ def _smallest_like(problem: Problem, target: Target) -> Problem:
     lanes = Arithmetic.of(problem.epilogue.accumulator, target).lanes
 
     def side(size: int) -> int:
-        """The sizes that `planning` tells apart."""
-        bounds = (
-            [1] if is_vector else sorted((max(lanes // 2, 2), FEW_ROWS, 2 * FEW_ROWS, 2 * lanes))
-        )
-        return next((x for x in bounds if size <= x), max(2 * bounds[-1], FEW_ROWS))
+        """It keeps to the same side of every bound that `planning` has."""
+        if is_vector:
+            return 1 if size == 1 else FEW_ROWS
+        bounds = sorted((max(lanes // 2, 2), FEW_ROWS, 2 * FEW_ROWS, 2 * lanes))
+        return next((x for x in bounds if size <= x), 2 * bounds[-1])
 
     def plain(layout: Layout) -> Layout:
         form, other = Form.anywhere(layout), 3 * layout.dtype.itemsize

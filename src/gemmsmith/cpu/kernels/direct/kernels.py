@@ -1,6 +1,6 @@
 """Register tiles that read both operands where they lie.
 
-A tile that overhangs the last row or column repeats it, so it needs no other kernel for edges.
+A tile that overhangs the last row or column repeats some, so it needs no other kernel for edges.
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ SPAN = 128
 """The columns whose sums are written out together."""
 SHALLOW_SPAN = 1024
 SPAN_BYTES = 20 << 10
+"""The part of `b` that a span may take, in the smallest L1."""
 FEW_BLOCKS = 16
 SUMS_IN_FLIGHT = 4
 """With fewer, each multiply-add would wait for the one before."""
@@ -135,8 +136,8 @@ def _dots(
     totals = [[[Variable(arithmetic.zero()) for _ in range(chains)] for _ in lines] for _ in rows]
 
     def step(k: Value, chain: int, count: Value | None = None) -> None:
-        for x in (*rows, *lines) if config.prefetches else ():
-            prefetch(x.address(0, k).shifted(4 * CACHE_LINE))
+        for line in (*rows, *lines) if config.prefetches else ():
+            prefetch(line.address(0, k).shifted(4 * CACHE_LINE))
         xs = [row.load(0, k, lanes, count) for row in rows]
         if config.weave:
             ys: Iterable[Value] = config.weave.load(lines[0].at(0, k), lanes, count)

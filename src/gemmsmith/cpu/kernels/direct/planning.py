@@ -124,8 +124,7 @@ def work(problem: Problem, target: Target) -> Work:
     writing = round(_TENTHS * (1 + costs.writing_cycles(problem, arithmetic.lanes)))
 
     m, n, k, cycle = problem.m, problem.n, problem.k, _TENTHS * lanes
-    # A vector at the right edge of a flat tile waits on its sums, and takes as long as a tile.
-    rows, columns = _filled(m, height), _filled(n, lanes if height > FEW_ROWS else config.width)
+    rows, columns = _filled(m, height), _filled(n, across if is_dots else lanes)
     each = (
         _filled(k, lanes) * step + (4 * arithmetic.registers * cycle + writing)
         if is_dots
