@@ -38,7 +38,11 @@ class Code:
         _require_executable_memory()
         # Code reaches its constants by 32-bit offsets. llvmlite's memory manager keeps the two in
         # one mapping, where LLVM's own may leave them gigabytes apart and then abort.
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)
+        _initialise()
+        empty, machine = llvm.parse_assembly(""), llvm.Target.from_triple(target.triple)
+        engine = llvm.create_mcjit_compiler(empty, machine.create_target_machine(), use_lmm=True)
+        engine.remove_module(empty)  # Compiling it would take longer than all the rest.
+        empty.close()
         engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         engine.finalize_object()
         self.address: int = engine.get_function_address(_ENTRY)
