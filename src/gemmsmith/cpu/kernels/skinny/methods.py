@@ -31,9 +31,7 @@ WIDE_BYTES = 1024
 """Rows further apart than this are separate streams to the hardware's prefetcher."""
 LONG_ROW_BYTES = 12 << 10
 """Longer rows are long streams as they are, and a tile's own prefetching serves them better."""
-LATENCY = 4
-"""Cycles before a sum can take its next product."""
-SETUP_CYCLES = 150
+SETUP_CYCLES = 250
 
 
 class Method(NamedTuple):
@@ -140,6 +138,8 @@ def _steps_cycles(problem: Problem, config: Config, depth: int, is_swept: bool) 
     conversions = strip_count * (tiles if arithmetic.total.is_complex else 1)
     staged_strips = min(n % config.width, 1) if b.has_contiguous_rows else strip_count
     staging = ceil_div(m, BLOCK_ROWS) * staged_strips * _staging_cycles(b, arithmetic.lanes)
+    if tiles > 1 and not config.prefetches:  # The first tile waits for L2 as it copies a strip.
+        staging += ceil_div(m, BLOCK_ROWS) * (strip_count - staged_strips) * 3
     reading = k * vectors * (conversions * costs.conversion_cycles(b) + staging)
     written = n % config.width if config.stores_sums else n
     return tiles * strip_count * per_tile + reading + _other_cycles(problem, config, written)
@@ -161,7 +161,7 @@ def _dots_cycles(problem: Problem, config: Config, depth: int) -> float:
     width, lanes = config.width, config.arithmetic.operand_lanes
     tiles = ceil_div(problem.m, config.heights[0])
     height = problem.m / tiles
-    loads = (height + width * costs.vector_cycles(b, lanes)) / 2
+    loads = (height + width * costs.loading_cycles(b, lanes)) / 2
     per_step = max(_step_cycles(height, width, config.arithmetic), loads) * 1.05
     converted = height if config.arithmetic.is_interleaved else width
     per_step += converted * costs.conversion_cycles(b) + (0 if b.has_contiguous_rows else loads)
@@ -230,14 +230,14 @@ def _registers(arithmetic: Arithmetic, target: Target) -> int:
 
 def _step_cycles(height: float, vectors: int, arithmetic: Arithmetic) -> float:
     """A tile's multiply-adds, its loads or the latency of a sum, whichever takes longest."""
-    return max(height * vectors * arithmetic.cycles, (height + vectors) / 2, LATENCY) + 0.25
+    return max(height * vectors * arithmetic.cycles, (height + vectors) / 2, costs.LATENCY) + 0.25
 
 
 def _staging_cycles(layout: Layout, lanes: int) -> float:
     """The cost of staging one vector."""
     if layout.row_stride == layout.dtype.itemsize:
         return 3.0 * max(1, lanes / LARGEST_SQUARE) ** 2
-    return costs.vector_cycles(layout, lanes) + 0.2
+    return costs.loading_cycles(layout, lanes) + 0.2
 
 
 def _is_held(layout: Layout, levels: Levels, arithmetic: Arithmetic) -> bool:
