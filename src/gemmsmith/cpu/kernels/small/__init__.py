@@ -2,11 +2,11 @@
 
 rows     the kernel in which a row of the result is one vector, however short
 columns  the two whose vectors of results run along the long side, and are always full
-weaves   how those read and write the coordinates of points
 """
 
 from collections.abc import Callable
 
+from gemmsmith.cpu.kernels.costs import SHALLOW
 from gemmsmith.cpu.kernels.rounding import EXACT
 from gemmsmith.cpu.kernels.small import columns, rows
 from gemmsmith.cpu.target import Target
@@ -24,7 +24,7 @@ def _methods(problem: Problem, target: Target) -> list[Callable[[Problem, Target
     m, n, k = problem.m, problem.n, problem.k
     serves = {
         rows.schedule: n <= EXACT and k <= EXACT,
-        columns.by_lanes: n > EXACT and m <= EXACT and k <= EXACT,
+        columns.by_lanes: n > EXACT and k <= (EXACT if m <= EXACT else SHALLOW),
         columns.by_folds: columns.can_fold(problem, target),
     }
     return [method for method in serves if serves[method]]

@@ -5,24 +5,25 @@ Transposed, that is a tall matrix of points times a vector or a tiny matrix.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.division import Run, runs_of, task_count
+from gemmsmith.cpu.kernels.division import Run, Shares, runs_of, shares_for
 from gemmsmith.cpu.kernels.launch import Launch, Tasks
 from gemmsmith.cpu.kernels.product import Product
-from gemmsmith.cpu.kernels.small.weaves import Weave, has_woven_result, write_rows, writing_cycles
+from gemmsmith.cpu.kernels.rounding import EXACT
 from gemmsmith.cpu.kernels.task import Task
 from gemmsmith.cpu.kernels.vectors import fold_each
+from gemmsmith.cpu.kernels.weaves import Weave, has_woven_result, write_woven, writing_cycles
 from gemmsmith.cpu.target import Target
 from gemmsmith.problem import Problem
 from gemmsmith.schedule import Schedule
 from gemmsmith.tiles import Matrix
 from gemmsmith.tracer import Index, Value, ceil_div, loop, minimum, when
 
+TALLEST_BAND = 4
 MOST_FOLDED_ROWS = 8
 MOST_FOLDED_VECTORS = 8
 """Along K. Up to so many, all the sizes of a range fill the same number."""
@@ -38,19 +39,23 @@ class Config:
     """The columns of a tile."""
     is_out_woven: bool
     b_weave: Weave | None = None
+    is_tall: bool = False
+    """Whether `a` has more rows, and is taken `m` at a time."""
 
 
-class Sizes(NamedTuple):
-    tasks: Index
-
-
-def lengthwise(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
+def lengthwise(config: Config, shares: Shares, batch: Product, task: Task) -> None:
     """Each lane sums its own column, in the reproducible order."""
     arithmetic, lanes, depth = config.arithmetic, config.width, range(config.steps)
+    bands = ceil_div(batch.m, config.m) if config.is_tall else 1
 
-    with runs_of(task.index, sizes.tasks, batch.count, ceil_div(batch.n, lanes)) as run:
-        product = batch.item(run.line).to(arithmetic.operand)
-        a = [[product.a[i, k].splat(lanes) for k in depth] for i in range(config.m)]
+    with runs_of(task.index, shares, batch.count * bands, ceil_div(batch.n, lanes)) as run:
+        product = batch.item(run.line // bands).to(arithmetic.operand)
+        rows: Sequence[Index] = range(config.m)
+        if config.is_tall:
+            top = run.line % bands * config.m
+            product = product.part(top, 0, batch.m - top, batch.n)
+            rows = [minimum(i, product.m - 1) for i in rows]
+        a = [[product.a[i, k].splat(lanes) for k in depth] for i in rows]
 
         def multiply(b: Matrix, count: Value | None) -> list[Value]:
             if config.b_weave:
@@ -62,7 +67,7 @@ def lengthwise(config: Config, sizes: Sizes, batch: Product, task: Task) -> None
         _write_tiles(config, product, run, multiply)
 
 
-def folded(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
+def folded(config: Config, shares: Shares, batch: Product, task: Task) -> None:
     """Vectors run down the columns, and the lanes of a tile's sums are folded together."""
     arithmetic, lanes = config.arithmetic, config.arithmetic.operand_lanes
     last = (config.steps - 1) * lanes
@@ -71,7 +76,7 @@ def folded(config: Config, sizes: Sizes, batch: Product, task: Task) -> None:
         whole = [matrix.load(row, k, lanes) for k in range(0, last, lanes)]
         return [*whole, matrix.load(row, last, lanes, batch.k - last)]
 
-    with runs_of(task.index, sizes.tasks, batch.count, ceil_div(batch.n, config.width)) as run:
+    with runs_of(task.index, shares, batch.count, ceil_div(batch.n, config.width)) as run:
         product = batch.item(run.line).to(arithmetic.operand)
         a = [along_k(product.a, i) for i in range(config.m)]
 
@@ -100,7 +105,12 @@ def _write_tiles(
 ) -> None:
     def write(j: Value, count: Value | None) -> None:
         totals = [x.to(product.accumulator) for x in multiply(product.b.at(0, j), count)]
-        write_rows(product.out.at(0, j), totals, count, config.is_out_woven)
+        out = product.out.at(0, j)
+        if config.is_out_woven:
+            return write_woven(out, totals, count)
+        for i, total in enumerate(totals):
+            with when(product.m > i if config.is_tall else True):
+                out.write(i, 0, total, count)
 
     # A gap after the last column is no part of the array, so that column is in no whole tile.
     width, has_gaps = config.width, bool(config.b_weave and config.b_weave.has_gaps)
@@ -114,9 +124,12 @@ def _write_tiles(
 def by_lanes(problem: Problem, target: Target) -> Schedule:
     arithmetic = Arithmetic.of(problem.epilogue.accumulator, target)
     m, k, lanes = problem.m, problem.k, arithmetic.lanes
-    weave = Weave.of(problem.b, k, arithmetic)
-    config = Config(arithmetic, m, k, lanes, has_woven_result(problem, arithmetic), weave)
-    reading = weave.cycles(arithmetic) if weave else k * costs.vector_cycles(problem.b, lanes)
+    if is_tall := m > EXACT:
+        # The elements of a band of `a` stay in registers, beside a sum for each row.
+        m = max(1, min(TALLEST_BAND, (target.registers // arithmetic.registers - 2) // (k + 1)))
+    weave, is_out_woven = Weave.of(problem.b, k, arithmetic), has_woven_result(problem, arithmetic)
+    config = Config(arithmetic, m, k, lanes, is_out_woven, weave, is_tall)
+    reading = weave.cycles(arithmetic) if weave else k * costs.loading_cycles(problem.b, lanes)
     return _schedule(lengthwise, config, problem, target, reading + m * k * arithmetic.cycles)
 
 
@@ -139,14 +152,17 @@ def by_folds(problem: Problem, target: Target) -> Schedule:
 def _schedule(
     kernel: Callable[..., None], config: Config, problem: Problem, target: Target, summing: float
 ) -> Schedule:
+    bands = problem.batch_count * ceil_div(problem.m, config.m)
     tiles = ceil_div(problem.n, config.width)
-    per_tile = summing + writing_cycles(problem, config.arithmetic, config.width)
-    per_product = (tiles + 1) * per_tile + problem.m * problem.k + 30
-    seconds = costs.seconds(problem, target, problem.batch_count * per_product)
+    writing = writing_cycles(problem, config.arithmetic, config.width) * config.m / problem.m
+    # Unless a vector of `a` is one load, each of its elements is.
+    is_gathered = kernel is folded and not problem.a.has_contiguous_rows
+    per_band = tiles * (summing + writing) + config.m * problem.k * (1 + 2 * is_gathered) + 20
+    seconds = costs.seconds(problem, target, bands * per_band)
 
     def divide(threads: int) -> Tasks:
-        tasks = task_count(problem.batch_count * tiles, seconds, threads)
+        shares = shares_for(bands * tiles, seconds, threads)
         details = {"method": kernel.__name__, "tile": f"{config.m} x {config.width}"}
-        return Tasks(Sizes(tasks), tasks, details=details)
+        return Tasks(shares, shares.tasks, details=details)
 
     return Launch(problem, kernel, config, seconds, divide).scheduled()
