@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy._core._multiarray_umath import c_einsum
 
 from gemmsmith import arrays, forks
+from gemmsmith.arrays import probe_all
 from gemmsmith.contractions import views, weights
 from gemmsmith.contractions.order import Path
 from gemmsmith.contractions.ready_call import Call
@@ -20,8 +21,8 @@ from gemmsmith.precision import Precision
 from gemmsmith.problem import HOST, Encoded
 
 MAX_CALLS = 1024
-calls: dict[Hashable, Call] = {}
-"""It needs no lock: a race costs one more preparation."""
+calls: dict[Hashable, Call | Callable[[Any], Any]] = {}
+"""Or what makes a view. It needs no lock: a race costs one more preparation."""
 
 
 class Request(NamedTuple):
@@ -49,14 +50,13 @@ class Request(NamedTuple):
 def repeat(request: tuple[Any, ...], values: Sequence[Any]) -> Any:
     """The result of a call like an earlier one, or None. The values are the operands and `out`."""
     try:
-        signatures, addresses = arrays.probe_all(values)
+        signatures, addresses = probe_all(values)
         call = calls[request, signatures, addresses[0] == addresses[1]]
     except (KeyError, TypeError):
         return None
-    if call.needs_gradient or values[-1] is not None:
-        return _run(call, Request(*request), values, addresses)
-    result = call.into_new(addresses)
-    return result if call.finish is None else call.finish(result)
+    if not isinstance(call, Call):
+        return call(values[0])
+    return _run(call, request, values, addresses)
 
 
 def contract(request: Request, values: Sequence[Any]) -> Any:
@@ -79,48 +79,54 @@ def contract(request: Request, values: Sequence[Any]) -> Any:
     equation = equation_of(request.subscripts, shapes)
     if any(isinstance(x, Encoded) for x in operands):
         return weights.contract(equation, options, operands, out)
-    if out is None and views.is_view(equation, options) and views.has_views(adopted[0]):
-        equation.sizes(shapes)
-        result = views.rearranged(equation, adopted[0])
-        return result[()] if type(result) is np.ndarray and not result.ndim else result
-
-    signatures, addresses = arrays.probe_all(adopted)
+    signatures, addresses = probe_all(adopted)
     key = (tuple(request), signatures, addresses[0] == addresses[1])
-    elements.requested("dtype", options.dtype)  # One that cannot be hashed is refused by name.
+    for name in ("dtype", "out_dtype"):  # One that cannot be hashed is refused by name.
+        elements.requested(name, getattr(options, name))
     if (call := calls.get(key)) is None:
-        with forks.postponed():
-            call = Call(equation, options, request.optimize, adopted)
-        if isinstance(request.subscripts, Pairing) and call.library is arrays.NUMPY:
-            call.finish = None  # numpy.tensordot gives an array with no axes, and not a scalar.
+        if out is None and views.is_view(equation, options) and views.has_views(adopted[0]):
+            equation.sizes(shapes)
+            call = views.maker(equation, adopted[0])
+        else:
+            with forks.postponed():
+                call = Call(equation, options, request.optimize, adopted)
+            if isinstance(request.subscripts, Pairing) and call.library is arrays.NUMPY:
+                call.finish = None  # numpy.tensordot gives an array with no axes, and no scalar.
         if len(calls) >= MAX_CALLS:
             calls.clear()
         calls[key] = call
+    if not isinstance(call, Call):
+        return call(adopted[0])
     result = _run(call, request, adopted, addresses)
     return result if out is None else out
 
 
-def _run(call: Call, request: Request, values: Sequence[Any], addresses: list[Any]) -> Any:
-    def compute() -> Any:
-        result = call.into_new(addresses)
-        return result if call.finish is None else call.finish(result)
-
+def _run(call: Call, request: tuple[Any, ...], values: Sequence[Any], addresses: list[Any]) -> Any:
     if call.needs_gradient:
-        with forks.postponed():
-            from gemmsmith.contractions import gradients
-
-        mode = request.precision if isinstance(request.precision, str) else "strict"
-
-        def backward(equation: Equation, operands: Sequence[Any]) -> Any:
-            own = Request(equation, casting="same_kind", precision=mode, device=request.device)
-            return contract(own._replace(reproducible=request.reproducible), (*operands, None))
-
-        return gradients.record(compute, backward, call.equation, values)
+        return _recorded(partial(call.into_new, addresses), Request(*request), call, values)
     if values[-1] is None:
-        return compute()
-    if copied := call.unclobbered(values, addresses):
-        return contract(request, copied)
+        return call.into_new(addresses)
+    if clobbered := call.clobbered(values, addresses):
+        pairs = enumerate(zip(call.libraries, values, strict=True))
+        copied = [library.copy(x) if library and i in clobbered else x for i, (library, x) in pairs]
+        return contract(Request(*request), copied)
     call.into(values, addresses)
     return values[-1]
+
+
+def _recorded(
+    compute: Callable[[], Any], request: Request, call: Call, values: Sequence[Any]
+) -> Any:
+    with forks.postponed():
+        from gemmsmith.contractions import gradients
+
+    mode = request.precision if isinstance(request.precision, str) else "strict"
+
+    def backward(equation: Equation, operands: Sequence[Any]) -> Any:
+        own = Request(equation, casting="same_kind", precision=mode, device=request.device)
+        return contract(own._replace(reproducible=request.reproducible), (*operands, None))
+
+    return gradients.record(compute, backward, call.equation, values)
 
 
 def _adopt(operand: Any) -> Any:

@@ -40,7 +40,7 @@ class Call:
     ) -> None:
         libraries, (*views, out) = preparation.views_of(values)
         operands = [view for view in views if view]
-        self.equation, self._libraries, self._views = equation, libraries, operands
+        self.equation, self.libraries, self._views = equation, libraries, operands
         self.needs_gradient = any(view.needs_gradient for view in (*operands, out) if view)
         self._home = home = _home(operands, out)
         device = backends.for_arrays(home, options.device)
@@ -75,46 +75,49 @@ class Call:
         is_direct = len(self._runs) == 1 and self._runs[0][1] == ((0, 0), (1, 0), (2, 0))
         run = self._runs[0][0] if is_direct and len(operands) == 2 else self._run_all
         self._run = in_order(run, libraries, home, backends.named(device))
-        if out is None:
+        if out_library := libraries[-1]:
+            self._claim, (start, end) = out_library.claim, result.extent
+            self._lender = out_library.lender if home == HOST else lambda out: None
+            self._neighbours = [
+                (i, start - view.extent[1], end - view.extent[0], own.lender)
+                for i, (view, own) in enumerate(
+                    zip(operands, filter(None, libraries), strict=False)
+                )
+            ]
+        else:
             like = values[libraries.index(library)]
             self._allocate, self._address = library.allocator(result, like), library.address
             self.finish = library.finisher(result, like)
         self.library = library
 
     def into_new(self, addresses: list[Any]) -> Any:
-        """The result, before `finish`."""
         result = self._allocate()
         addresses[-1] = self._address(result)
         self._run(addresses, (), self._stream())
-        return result
+        return result if self.finish is None else self.finish(result)
 
     def into(self, values: Sequence[Any], addresses: list[Any]) -> None:
-        library = self._libraries[-1]
-        assert library is not None
-        library.claim(values[-1])
+        self._claim(values[-1])
         self._run(addresses, (), self._stream())
 
-    def unclobbered(self, values: Sequence[Any], addresses: list[Any]) -> list[Any] | None:
-        """If writing `out` would change an operand, the values with a copy in its place."""
-        *libraries, out_library = (library for library in self._libraries if library)
-        out = self.result._replace(address=addresses[-1])
-        out_lender = out_library.lender(values[-1]) if self._home == HOST else None
-        found, (out_start, out_end) = list(values), out.extent
-        for i, (library, view) in enumerate(zip(libraries, self._views, strict=True)):
-            start, end = view.extent
-            is_near = out_start - end < addresses[i] - out.address < out_end - start
-            lender = None if out_lender is None else library.lender(values[i])
+    def clobbered(self, values: Sequence[Any], addresses: list[Any]) -> list[int]:
+        """The positions of the operands that writing `out` would change."""
+        found, out_lender = [], self._lender(values[-1])
+        for i, least, greatest, lender_of in self._neighbours:
+            is_near = least < addresses[i] - addresses[-1] < greatest
+            lender = None if out_lender is None else lender_of(values[i])
             if is_near or lender is not None:
-                view = view._replace(address=addresses[i])
+                view = self._views[i]._replace(address=addresses[i])
+                out = self.result._replace(address=addresses[-1])
                 if (is_near and arrays.overlaps(view, out)) or (
                     lender is not None and arrays.aliased(out, view, (out_lender, lender))
                 ):
-                    found[i] = library.copy(values[i])
-        return found if any(x is not y for x, y in zip(found, values, strict=True)) else None
+                    found.append(i)
+        return found
 
     def _moves(self, step: Served) -> Moves:
         """The workspace's address follows those of the arrays, and then come the ones."""
-        workspace = len(self._libraries)
+        workspace = len(self.libraries)
 
         def move(place: Place | DType) -> tuple[int, int]:
             if isinstance(place, DType):

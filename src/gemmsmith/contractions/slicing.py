@@ -1,4 +1,4 @@
-"""Taking several steps a slice of the result at a time, so that their intermediates stay in cache."""
+"""Taking several steps a slice of the result at a time, so that intermediates stay in cache."""
 
 from __future__ import annotations
 

@@ -116,6 +116,14 @@ class Pairing(NamedTuple):
     def of(axes: Any) -> Pairing:
         if type(axes) is int:
             return Pairing(axes)
+        if (
+            type(axes) in (tuple, list)
+            and len(axes) == 2
+            and type(axes[0]) is type(axes[1]) in (tuple, list)
+        ):
+            return Pairing(
+                (tuple(map(operator.index, axes[0])), tuple(map(operator.index, axes[1])))
+            )
         if not isinstance(axes, Iterable) or getattr(axes, "ndim", 1) == 0:
             return Pairing(operator.index(axes))
         if len(both := tuple(axes)) != 2:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,20 @@ def is_view(equation: Equation, options: Options) -> bool:
     return is_as_it_lies and not others and set(labels) == set(output)
 
 
+def maker(equation: Equation, like: Any) -> Callable[[Any], Any]:
+    """What gives the view of any such array. NumPy's `diagonal` could not be written to."""
+    return (
+        partial(c_einsum, equation.text())
+        if isinstance(like, np.ndarray)
+        else partial(rearranged, equation)
+    )
+
+
 def rearranged(equation: Equation, x: Any) -> Any:
     """A view of an array, if its library has them, and otherwise a copy."""
     (labels,), output = equation
     if len(labels) == len(output):
         return transpose(x, [labels.index(label) for label in output])
-    if isinstance(x, np.ndarray):  # `diagonal` would give a view that cannot be written.
-        return c_einsum(equation.text(), x)
     first = next(i for i, label in enumerate(labels) if label in labels[i + 1 :])
     second = labels.index(labels[first], first + 1)
     rest = (label for i, label in enumerate(labels) if i not in (first, second))

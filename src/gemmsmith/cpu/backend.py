@@ -72,6 +72,7 @@ class Cpu(Backend):
         if isinstance(problem, Contraction):
             if not kernel and (plain := tensors.as_matrices(problem, self.machine)):
                 return self.prepare(plain)
+            kernel = kernel or ("elementwise" if tensors.is_brief(problem) else None)
             planned = self._plan(problem, kernel, is_rounded=False)
         elif problem.groups:
             if kernel or not brevity.has_few_grouped_rows(problem, self.machine):

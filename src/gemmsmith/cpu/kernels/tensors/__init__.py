@@ -31,8 +31,16 @@ def as_matrices(problem: Contraction, target: Target) -> Problem | None:
         return None
     plain = axes.as_product(problem, *axes.sides(problem))
     # Where memory sets the pace, `gathered` may gain by fetching a whole box ahead.
-    is_thin = THIN[0] < min(plain.m, plain.n, plain.k) <= THIN[1] and not plain.is_symmetric
+    is_thin = THIN[0] < min(plain.m, plain.n, plain.k) <= THIN[1] and not (
+        batch or plain.is_symmetric
+    )
     return None if is_thin and axes.nbytes(problem, (A, B, OUT)) > 4 * target.caches.l2 else plain
+
+
+def is_brief(problem: Contraction) -> bool:
+    """Whether one launch of `elementwise` takes no longer than its call, whatever the layout."""
+    is_ordered = problem.has_fixed_order and problem.k > 1
+    return problem.batch_count * problem.k <= sweeping.BRIEF and not is_ordered
 
 
 def _copies_too_much(problem: Problem, target: Target) -> str | None:

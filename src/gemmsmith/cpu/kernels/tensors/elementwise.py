@@ -11,7 +11,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.division import runs_of
+from gemmsmith.cpu.kernels.division import Shares, runs_of
 from gemmsmith.cpu.kernels.product import Product
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
 from gemmsmith.cpu.kernels.tensors.boxes import RECORD, Walk
@@ -39,10 +39,10 @@ class Config:
 
 
 class Sizes(NamedTuple):
-    tasks: Index
-    units: Index
+    shares: Shares
+    units: Any
     """The tiles of the result."""
-    parts: Index
+    parts: Any
     part_stride: Index
     boxes: Index
     """The tiles that a sum spans."""
@@ -78,7 +78,7 @@ def elementwise(config: Config, sizes: Sizes, product: Product, task: Task) -> N
                 tiles[i] = buffer(1 + i)
         (_along if config.sums_columns else _across)(config, tiles, rows, columns, emit)
 
-    with runs_of(task.index, sizes.tasks, sizes.parts, sizes.units) as (part, first, stop):
+    with runs_of(task.index, sizes.shares, sizes.parts, sizes.units) as (part, first, stop):
         boxes = [(part + i) * sizes.boxes // sizes.parts for i in (0, 1)]
         summed.seek(0)
         with kept.over(first, stop):

@@ -70,7 +70,7 @@ class Buffer(NamedTuple):
 
 class Sizes(NamedTuple):
     tasks: Index
-    units: Index
+    units: Any
     """Each is a part of K, a box of the batch and the columns, and a run of boxes of rows."""
     outer_boxes: Index
     runs: Index
@@ -86,7 +86,7 @@ class Sizes(NamedTuple):
     """For a, b and out, a list in the table: the axes of its box, of which the tile's are last."""
     lines: tuple[Span, ...]
     """For each, another list: the offsets of its box's lines, and how many tiles fetch those."""
-    lines_per_tile: Index
+    lines_per_tile: Any
     buffers: tuple[Buffer, ...]
     """For a, b, the totals, and then the words of a strip and the panels."""
     table: Any
@@ -253,7 +253,7 @@ class Box:
 
     @contextmanager
     def tiles(self, array: int, buffer: Matrix, down: int, how: Move) -> Iterator[Tile]:
-        """Repeat the block for each tile of an array's box. Group `down` gives the buffer's rows."""
+        """Repeat the block for each tile of an array's box. The buffer's rows are group `down`."""
         table, (start, rank), rows = (
             self._sizes.table,
             self._sizes.nests[array],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ from gemmsmith.cpu.kernels.tensors.gathered import (
 from gemmsmith.cpu.kernels.tensors.moves import Move
 from gemmsmith.cpu.kernels.tensors.shaping import Groups
 from gemmsmith.cpu.target import Target
+from gemmsmith.forks import cached_property
 from gemmsmith.problem import OUT, A, B, Contraction, Problem, Unsupported
 from gemmsmith.schedule import Schedule, axes
 from gemmsmith.tracer import ceil_div, round_up

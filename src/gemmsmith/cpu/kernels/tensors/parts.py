@@ -32,7 +32,8 @@ def wanted(problem: Contraction, units: int, boxes: int, seconds: float) -> int:
 
 def split(problem: Contraction, parts: int) -> tuple[Contraction, int, Contraction]:
     """The contraction into the first part's totals, the bytes to the next, and their sum."""
-    dtype, strides = problem.epilogue.accumulator, []
+    dtype = problem.epilogue.accumulator
+    strides: list[int] = []
     nbytes = dtype.itemsize
     for size in reversed(problem.batch):
         strides.insert(0, nbytes)

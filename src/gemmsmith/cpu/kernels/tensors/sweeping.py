@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gemmsmith.cpu.kernels import costs
 from gemmsmith.cpu.kernels.arithmetic import Arithmetic
-from gemmsmith.cpu.kernels.division import padded, task_count
+from gemmsmith.cpu.kernels.division import padded, shares_for
 from gemmsmith.cpu.kernels.launch import Launch, Tasks, Words
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.kernels.tensors import boxes, moves, parts, traffic
@@ -22,6 +22,8 @@ from gemmsmith.tracer import ceil_div, round_up
 
 ROW_BYTES, TILE_BYTES = 8 << 10, 32 << 10
 TRANSPOSED_ROW_BYTES, TRANSPOSED_BYTES = 1 << 10, 128 << 10
+BRIEF = 1 << 13
+"""So few terms do not repay a search."""
 STREAMS = 8
 """Long rows that are summed side by side."""
 PER_TILE, PER_ROW, PER_FOLD = 40, 3, 8
@@ -57,21 +59,22 @@ def _axes(problem: Contraction) -> list[axes.Axis]:
 
 
 def _tiles(problem: Contraction) -> list[tuple[int, int]]:
-    """The pairs that are worth estimating: of the longest axis, and each array's nearest two."""
-    every = _axes(problem)
-    found = {max(range(len(every)), key=lambda i: every[i].size)}
-    for array in (A, B, OUT):
-        moving = sorted((abs(x.strides[array]), i) for i, x in enumerate(every) if x.strides[array])
-        found.update(i for _, i in moving[:2])
-    nones = len(problem.batch), len(every) - 1
+    """The rows and columns worth estimating: the longest axes, and each array's nearest."""
+    every, nones = (
+        _axes(problem),
+        [len(problem.batch), len(problem.batch) + len(problem.summed) + 1],
+    )
     if not problem.k:  # Only a tile's axes can be empty.
         return [(nones[0] + 1, max(nones[0] - 1, 0))]
-    return [
-        (row, column)
-        for column in sorted(found)
-        for row in (*sorted(found), *nones)
-        if row != column
-    ]
+    longest = sorted(range(len(every)), key=lambda i: -every[i].size)[:2]
+    columns, rows = {longest[0]}, {*longest, *nones}
+    for array in (A, B, OUT):
+        moving = sorted((abs(x.strides[array]), i) for i, x in enumerate(every) if x.strides[array])
+        columns.update(i for _, i in moving[:1])
+        rows.update(i for _, i in moving[:2])
+    if problem.batch_count * problem.k <= BRIEF:
+        return [(next(x for x in longest if x != column), column) for column in sorted(columns)]
+    return [(row, column) for column in sorted(columns) for row in sorted(rows - {column})]
 
 
 def _tiling(problem: Contraction, row: int, column: int, target: Target) -> Tiling:
@@ -163,9 +166,9 @@ def _scheduled(problem: Contraction, tiling: Tiling, count: int, step: int) -> S
     )
 
     def divide(threads: int) -> Tasks:
-        tasks = task_count(count * units, seconds, threads)
+        shares = shares_for(count * units, seconds, threads)
         details = {"tile": f"{cuts[row].side} x {cuts[column].side}", "parts": str(count)}
-        return Tasks(sizes(tasks), tasks, CACHE_LINE + buffers * buffer_bytes, details=details)
+        return Tasks(sizes(shares), shares.tasks, CACHE_LINE + buffers * buffer_bytes, details=details)
 
     launched = boxes.launched(problem, [(cuts[row].axis, cuts[column].axis)] * 3)
     return Schedule.of(

@@ -1,4 +1,4 @@
-"""What it costs to visit an array in boxes. Short runs waste lines, and no prefetcher follows them."""
+"""The cost of visiting an array in boxes. Short runs waste lines, and no prefetcher follows."""
 
 from __future__ import annotations
 
