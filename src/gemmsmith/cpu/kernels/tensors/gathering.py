@@ -127,6 +127,7 @@ class _Plan:
         # So few lines cost less to wait for than to fetch.
         fetches = 0 if needed < 0.5 else next((x for x in (1, 2, 4) if x >= 0.8 * needed), 8)
         packs_rhs = not are_words or self.all_rows > shaping.FEW_ROWS
+        inner = replace(inner, feeds_l1=inner.feeds_l1 and packs_rhs)
         return Config(inner, tuple(nest.move for nest in self.nests), packs_rhs, fetches)
 
     @cached_property

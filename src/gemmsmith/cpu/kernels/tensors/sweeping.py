@@ -168,7 +168,9 @@ def _scheduled(problem: Contraction, tiling: Tiling, count: int, step: int) -> S
     def divide(threads: int) -> Tasks:
         shares = shares_for(count * units, seconds, threads)
         details = {"tile": f"{cuts[row].side} x {cuts[column].side}", "parts": str(count)}
-        return Tasks(sizes(shares), shares.tasks, CACHE_LINE + buffers * buffer_bytes, details=details)
+        return Tasks(
+            sizes(shares), shares.tasks, CACHE_LINE + buffers * buffer_bytes, details=details
+        )
 
     launched = boxes.launched(problem, [(cuts[row].axis, cuts[column].axis)] * 3)
     return Schedule.of(
