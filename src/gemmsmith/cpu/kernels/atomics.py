@@ -37,6 +37,10 @@ def add(word: Pointer, value: Index) -> Value:
     return _modify("add", word, value)
 
 
+def include(word: Pointer, bits: Index) -> None:
+    _modify("or", word, bits)
+
+
 def exchange(word: Pointer, value: Index) -> Value:
     """Replace a word, and give what it held before."""
     return _modify("xchg", word, value)

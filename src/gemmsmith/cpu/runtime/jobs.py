@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, cast
 
 from gemmsmith.cpu.kernels import atomics
@@ -25,6 +27,7 @@ from gemmsmith.tracer import (
 
 SLICE_NANOSECONDS = 200_000_000
 """How often a long job returns to Python, which can then raise KeyboardInterrupt."""
+_X86_FLAGS = 0x3F
 
 
 class Job(NamedTuple):
@@ -107,3 +110,29 @@ def set_float_mode(mode: Value) -> None:
         held = stack(int32, 1)
         held[0] = mode.to(int32)
         native("llvm.x86.sse.ldmxcsr", held)
+
+
+def raised_flags() -> Value:
+    """This thread's floating-point exceptions, which a worker passes on to the caller."""
+    if target().is_arm:
+        return native("llvm.aarch64.get.fpsr", result=Type(int64))
+    return float_mode() & _X86_FLAGS
+
+
+def set_flags(flags: Value) -> None:
+    if target().is_arm:
+        native("llvm.aarch64.set.fpsr", flags)
+    else:
+        set_float_mode(float_mode() & ~_X86_FLAGS | flags)
+
+
+@contextmanager
+def as_caller(mode: Value, flags: Pointer) -> Iterator[None]:
+    """Compute in the caller's mode, and add the exceptions that arise to a word of its."""
+    own_mode, own_flags = float_mode(), raised_flags()
+    set_float_mode(mode)
+    set_flags(constant(0, int64))
+    yield
+    atomics.include(flags, raised_flags())
+    set_float_mode(own_mode)
+    set_flags(own_flags)

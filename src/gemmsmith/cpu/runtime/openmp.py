@@ -20,7 +20,7 @@ from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int32, int64
 from gemmsmith.tracer import Pointer, constant, minimum, native, pointer_parameter, stack, when
 
-_NEXT_TASK, _MEMBERS, _FRAME, _FLOAT_MODE, _DEADLINE = range(5)
+_NEXT_TASK, _MEMBERS, _FRAME, _FLOAT_MODE, _FLAGS, _DEADLINE = range(6)
 
 
 def launcher(wanted: int) -> Callable[..., None] | None:
@@ -52,12 +52,13 @@ def _team(library: str) -> _Team | None:
 def _lead() -> None:
     names = "frame", "progress", "parallel", "take_part"
     frame, progress, parallel, take_part = (pointer_parameter(name, int64) for name in names)
-    notes = stack(int64, 5)
+    notes = stack(int64, 6)
     notes[_DEADLINE], notes[_NEXT_TASK] = jobs.begin_slice(frame, progress), progress[0]
     notes[_MEMBERS], notes[_FRAME] = 0, frame.address.to(int64)
-    notes[_FLOAT_MODE] = jobs.float_mode()
+    notes[_FLOAT_MODE], notes[_FLAGS] = jobs.float_mode(), 0
     # Zero asks for the whole team. With any other number the runtime ends and restarts threads.
     native("call", parallel, take_part, notes, constant(0, int32), constant(0, int32))
+    jobs.set_flags(jobs.raised_flags() | notes[_FLAGS])
     progress[0] = minimum(notes[_NEXT_TASK], jobs.of(frame).tasks)
 
 
@@ -65,7 +66,6 @@ def _take_part() -> None:
     notes = pointer_parameter("notes", int64)
     thread, frame = atomics.add(notes + _MEMBERS, 1), Pointer.at(notes[_FRAME], int64)
     with when(thread < jobs.of(frame).threads):
-        own_mode, scratch = jobs.float_mode(), jobs.fresh_scratch(frame, thread)
-        jobs.set_float_mode(notes[_FLOAT_MODE])
-        jobs.draw_tasks(notes + _NEXT_TASK, frame, scratch, notes[_DEADLINE])
-        jobs.set_float_mode(own_mode)
+        scratch = jobs.fresh_scratch(frame, thread)
+        with jobs.as_caller(notes[_FLOAT_MODE], notes + _FLAGS):
+            jobs.draw_tasks(notes + _NEXT_TASK, frame, scratch, notes[_DEADLINE])

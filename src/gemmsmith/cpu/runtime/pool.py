@@ -13,6 +13,7 @@ from gemmsmith.cpu import system
 from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels.task import CACHE_LINE
 from gemmsmith.cpu.runtime import openmp, workers
+from gemmsmith.cpu.runtime.cpython import immortal
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64
 from gemmsmith.tracer import Pointer, pointer_parameter
@@ -55,7 +56,7 @@ own_scratch = _OwnScratch()
 class Pool:
     def __init__(self) -> None:
         board = system.private_memory(workers.Board.BYTES)
-        self._board = _immortal(ctypes.c_char.from_buffer(board))
+        self._board = immortal(ctypes.c_char.from_buffer(board))
         releases_gil = ctypes.CFUNCTYPE(None)(_code("launch", _trace_launch))
         self._launch = partial(releases_gil, ctypes.byref(self._board))
         self._threads = 1
@@ -97,7 +98,7 @@ class Pool:
         alarm = _allocate_lock()
         _acquire_lock(alarm, 1)
         board = ctypes.addressof(self._board)
-        return ctypes.addressof(_immortal((ctypes.c_int64 * 3)(board, index, alarm)))
+        return ctypes.addressof(immortal((ctypes.c_int64 * 3)(board, index, alarm)))
 
 
 _pools: list[Pool] = []
@@ -122,13 +123,7 @@ def _trace_serve() -> None:
 @cache
 def _code(name: str, body: jit.Body) -> int:
     """The address of a function of the pool."""
-    return _immortal(jit.load(name, body, host())).address
-
-
-def _immortal(thing: Any) -> Any:
-    """Workers never end, so what they use must outlast even the interpreter's shutdown."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-    return thing
+    return immortal(jit.load(name, body, host())).address
 
 
 # Threads do not survive a fork, so the child starts a pool of its own.

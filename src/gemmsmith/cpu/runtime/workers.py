@@ -52,6 +52,7 @@ class Board:
         self.owned, self.gate, self.next_task, self.notice = map(self._slot, range(4))
         """`notice` is a serial number times 2^16, plus the number of threads that are wanted."""
         self.frame, self.float_mode, self.caller_core = (self.notice + i for i in (1, 2, 3))
+        self.flags = self.gate + 1
         self.open_job = self.notice + 4
         """The notice of the job behind the gate, which opens before the notice goes up."""
 
@@ -132,6 +133,7 @@ def launch(base: Pointer, frame: Pointer, progress: Pointer) -> None:
             progress[0] = minimum(atomics.exchange(board.next_task, _NO_MORE_TASKS), job.tasks)
             atomics.add(board.gate, -_OPEN)
             atomics.spin_while(lambda: atomics.load(board.gate) != 0)
+            jobs.set_flags(jobs.raised_flags() | board.flags.load())
             atomics.store(board.owned, 0)
         with otherwise():
             jobs.run_task(frame, progress[0], scratch)
@@ -143,6 +145,7 @@ def _post(board: Board, frame: Pointer, first_task: Value) -> None:
     board.frame.store(frame.address.to(int64))
     board.caller_core.store(affinity.current_core())
     board.float_mode.store(jobs.float_mode())
+    board.flags.store(0)
     notice = (board.notice.load() | 0xFFFF) + 1 + jobs.of(frame).threads
     board.open_job.store(notice)
     atomics.add(board.gate, _OPEN)
@@ -151,8 +154,8 @@ def _post(board: Board, frame: Pointer, first_task: Value) -> None:
 
 def _help(board: Board, thread: Value) -> None:
     frame = Pointer.at(board.frame.load(), int64)
-    jobs.set_float_mode(board.float_mode.load())
-    jobs.draw_tasks(board.next_task, frame, jobs.fresh_scratch(frame, thread), deadline=None)
+    with jobs.as_caller(board.float_mode.load(), board.flags):
+        jobs.draw_tasks(board.next_task, frame, jobs.fresh_scratch(frame, thread), deadline=None)
 
 
 @subroutine

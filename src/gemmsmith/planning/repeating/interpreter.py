@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,6 +11,8 @@ import numpy as np
 from gemmsmith.arrays.view import SUMMARY_WORDS
 from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels.product import NUMBERS, words
+from gemmsmith.cpu.runtime import cpython
+from gemmsmith.cpu.runtime.cpython import call, consumed, numpy_function
 from gemmsmith.cpu.runtime.pool import STACK_SCRATCH_BYTES
 from gemmsmith.cpu.runtime.program import PRODUCTS_WITH_GIL
 from gemmsmith.cpu.target import host
@@ -22,14 +23,12 @@ from gemmsmith.tracer import (
     Cursor,
     Index,
     Pointer,
-    Type,
     Value,
     Variable,
     constant,
     loop,
     loop_while,
     maximum,
-    native,
     otherwise,
     parameter,
     pointer_parameter,
@@ -42,8 +41,6 @@ from gemmsmith.tracer.functions import returning
 NODE_WORDS, ALTERNATIVE = 6, 5
 """A node is an `Instruction`, and the address of the node to try if its check fails."""
 MOST_ORDER_WORDS = 1024
-ARRAY_DATA = object.__basicsize__
-"""NumPy's ABI puts an array's address straight after the object's header."""
 BYTES_DATA = bytes.__basicsize__ - 1
 
 
@@ -76,17 +73,7 @@ class Order(NamedTuple):
 def bound(root: int) -> Callable[..., Any]:
     """A builtin function of a call's arguments, that starts from the node whose address is at
     `root`. It gives None for a call that it has not been taught."""
-    return _new_function(ctypes.addressof(_definition()), root, None)
-
-
-_new_function = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-)(("PyCFunction_NewEx", ctypes.pythonapi))
-_in_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_void_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_METH_FASTCALL = 0x80
-_PYARRAY_RETURN, _PYARRAY_NEW_FROM_DESCR = 76, 94
+    return _method()(root)
 
 
 class Outside(NamedTuple):
@@ -100,29 +87,19 @@ class Outside(NamedTuple):
 
     @staticmethod
     def here() -> Outside:
-        api = _in_capsule(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
-        return Outside(id(None), id(np.ndarray), api[_PYARRAY_NEW_FROM_DESCR], api[_PYARRAY_RETURN])
+        functions = map(numpy_function, ("PyArray_NewFromDescr", "PyArray_Return"))
+        return Outside(id(None), id(np.ndarray), *functions)
 
 
 @cache
-def _definition() -> Any:
-    code, name = jit.load("interpreter", _interpret, host()), ctypes.create_string_buffer(b"repeat")
-    definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), code.address, _METH_FASTCALL, 0)
-    # Functions point to it without owning it, and may be called while the interpreter shuts down.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, name, code)))
-    return definition
-
-
-def _call(function: str | Value, *arguments: Value | Pointer | int) -> Value:
-    passed = [constant(x, int64) if isinstance(x, int) else x for x in arguments]
-    if isinstance(function, str):
-        return native(function, *passed, result=Type(int64))
-    return native("call", Pointer.at(function, uint8), *passed, result=Type(int64))
+def _method() -> Callable[[int], Callable[..., Any]]:
+    code = cpython.immortal(jit.load("interpreter", _interpret, host()))
+    return cpython.method("repeat", code.address, cpython.FASTCALL)
 
 
 def _interpret() -> None:
     bound_to, arguments = parameter("self", int64), pointer_parameter("arguments", int64)
-    root = words(Pointer.at(_call("PyLong_AsVoidPtr", bound_to), int64))
+    root = words(Pointer.at(call("PyLong_AsVoidPtr", bound_to), int64))
     first = next(root)
     outside = Outside(*(next(root) for _ in Outside._fields))
     registers = stack(int64, Record.FIRST_REGISTER + MOST_INSTRUCTIONS + 1)
@@ -131,15 +108,15 @@ def _interpret() -> None:
     finish = _follow(first, registers)
     result = Variable(outside.none)
     with when(finish == 0):
-        result.value = select(_call("PyErr_Occurred") == 0, outside.none, 0)
-        _call("Py_IncRef", result.value)
+        result.value = select(call("PyErr_Occurred") == 0, outside.none, 0)
+        call("Py_IncRef", result.value)
     with otherwise():
         operands, filled = Pointer.at(finish, int64), stack(int64, MOST_ORDER_WORDS)
         with loop(operands[0]) as i:
             filled[i] = registers[operands[2 * i + 1]] + operands[2 * i + 2]
         order = Order(*(filled[i] for i in range(len(Order._fields))))
         result.value = order.answer
-        _call("Py_IncRef", order.answer)
+        call("Py_IncRef", order.answer)
         with when(order.answer == 0):
             result.value = _multiply(order, filled + len(order), outside)
     returning(result.value)
@@ -185,15 +162,15 @@ def _computed(
     with when(op == Op.SUMMARY):
         value.value, summary = (
             summaries.pointer.address.to(int64),
-            _call("PyObject_CallOneArg", y, x),
+            call("PyObject_CallOneArg", y, x),
         )
         with when(summary == 0):
             node.value = 0
         with otherwise():
-            with loop(_call("PyBytes_Size", summary) // 8) as i:
+            with loop(call("PyBytes_Size", summary) // 8) as i:
                 summaries.pointer[i] = Pointer.at(summary + BYTES_DATA, int64)[i]
             summaries.pointer += SUMMARY_WORDS
-            _call("Py_DecRef", summary)
+            call("Py_DecRef", summary)
     with when(op == Op.FINISH):
         finish.value, node.value = y, 0
     return value.value
@@ -211,11 +188,11 @@ def _multiply(order: Order, frame: Pointer, outside: Outside) -> Value:
         with otherwise():
             is_done.value = _run_through_python(order, frame)
         with when(~is_done.value):
-            _call("Py_DecRef", out.value)
+            call("Py_DecRef", out.value)
             out.value = 0
         with otherwise():
             with when((order.out == 0) & (order.rank == 0) & (order.dtype != 0)):
-                out.value = _call(outside.as_scalar, out.value)
+                out.value = call(outside.as_scalar, out.value)
     return out.value
 
 
@@ -223,60 +200,51 @@ def _result(order: Order, shape: Pointer, outside: Outside) -> tuple[Variable, V
     """A new reference to the array that is to be written, or 0, and its address."""
     out, address, strides = Variable(order.out), Variable(0), shape + order.rank
     with when(order.dtype != 0):
-        _call("Py_IncRef", select(order.out == 0, order.dtype, order.out))
+        call("Py_IncRef", select(order.out == 0, order.dtype, order.out))
         with when(order.out == 0):
             described = outside.ndarray, order.dtype, order.rank.to(int32), shape, strides
-            out.value = _call(outside.new_array, *described, 0, constant(0, int32), 0)
+            out.value = call(outside.new_array, *described, 0, constant(0, int32), 0)
         with when(out.value != 0):
-            address.value = Pointer.at(out.value + ARRAY_DATA, int64).load()
+            address.value = cpython.word(out.value, cpython.DATA)
     with otherwise():
 
         def sizes(numbers: Pointer, unit: Index) -> Value:
-            return _tuple(order.rank, lambda i: _call("PyLong_FromLongLong", numbers[i] // unit))
+            return _tuple(order.rank, lambda i: call("PyLong_FromLongLong", numbers[i] // unit))
 
         both = _tuple(2, lambda i: sizes(shape + i * order.rank, select(i == 0, 1, order.itemsize)))
-        out.value = _consumed(both, lambda x: _call("PyObject_CallObject", order.maker, x))
+        out.value = consumed(both, lambda x: call("PyObject_CallObject", order.maker, x))
         with when(out.value != 0):
-            number = _call("PyObject_CallOneArg", order.address, out.value)
-            address.value = _consumed(number, lambda x: _call("PyLong_AsVoidPtr", x))
+            number = call("PyObject_CallOneArg", order.address, out.value)
+            address.value = consumed(number, lambda x: call("PyLong_AsVoidPtr", x))
             with when(address.value == 0):
-                _call("Py_DecRef", out.value)
+                call("Py_DecRef", out.value)
                 out.value = 0
     return out, address.value
 
 
 def _tuple(length: Index, item: Callable[[Value], Value]) -> Value:
     """A new tuple of new references, or 0 if it or any of them cannot be made."""
-    made = Variable(_call("PyTuple_New", length))
+    made = Variable(call("PyTuple_New", length))
     with loop(length) as i, when(made.value != 0):
         with when((new := item(i)) != 0):
-            _call("PyTuple_SetItem", made.value, i, new)
+            call("PyTuple_SetItem", made.value, i, new)
         with otherwise():
-            _call("Py_DecRef", made.value)
+            call("Py_DecRef", made.value)
             made.value = 0
     return made.value
-
-
-def _consumed(reference: Value, use: Callable[[Value], Value]) -> Value:
-    """What `use` makes of a new reference, which is then dropped. A 0 is passed on."""
-    result = Variable(0)
-    with when(reference != 0):
-        result.value = use(reference)
-        _call("Py_DecRef", reference)
-    return result.value
 
 
 def _run_alone(order: Order, frame: Pointer) -> None:
     thread, is_long = Variable(0), order.products > PRODUCTS_WITH_GIL
     with when(is_long):
-        thread.value = _call("PyEval_SaveThread")
-    _call(order.kernel, frame, 0, stack(uint8, STACK_SCRATCH_BYTES))
+        thread.value = call("PyEval_SaveThread")
+    call(order.kernel, frame, 0, stack(uint8, STACK_SCRATCH_BYTES))
     with when(is_long):
-        _call("PyEval_RestoreThread", thread.value)
+        call("PyEval_RestoreThread", thread.value)
 
 
 def _run_through_python(order: Order, frame: Pointer) -> Value:
-    passed = _call("PyBytes_FromStringAndSize", frame + NUMBERS, 8 * (order.frame_words - NUMBERS))
-    returned = _consumed(passed, lambda x: _call("PyObject_CallOneArg", order.run, x))
-    _call("Py_DecRef", returned)
+    passed = call("PyBytes_FromStringAndSize", frame + NUMBERS, 8 * (order.frame_words - NUMBERS))
+    returned = consumed(passed, lambda x: call("PyObject_CallOneArg", order.run, x))
+    call("Py_DecRef", returned)
     return returned != 0

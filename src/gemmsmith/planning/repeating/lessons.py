@@ -17,19 +17,26 @@ from gemmsmith.arrays import Library, View
 from gemmsmith.arrays.overlap import is_nested
 from gemmsmith.cpu.backend import CpuExecutable
 from gemmsmith.cpu.kernels.product import scalar_format
+from gemmsmith.cpu.runtime.cpython import (
+    BASE,
+    DATA,
+    DTYPE,
+    DTYPE_CODES,
+    FLAGS,
+    HEADER,
+    RANK,
+    SHAPE,
+    STRIDES,
+    TYPE,
+)
 from gemmsmith.epilogue import Fusion
 from gemmsmith.planning import preparation
 from gemmsmith.planning.options import ALPHA, EXTRAS, OUT, Options
 from gemmsmith.planning.preparation import Prepared
 from gemmsmith.planning.ready_call import neighbours
-from gemmsmith.planning.repeating.interpreter import ARRAY_DATA, BYTES_DATA, MOST_ORDER_WORDS, Order
+from gemmsmith.planning.repeating.interpreter import BYTES_DATA, MOST_ORDER_WORDS, Order
 from gemmsmith.planning.repeating.symbols import Instruction, Op, Record, Symbol, TooLarge, operand
 
-_HEADER = object.__basicsize__
-_TYPE, _FLOAT = _HEADER - 8, _HEADER
-_RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = (ARRAY_DATA + 8 * i for i in range(1, 7))
-_DTYPE_CODES = _HEADER + 8
-"""A word of a dtype that holds its kind, its letter, its byte order and its number."""
 _OWNS_DATA, _WRITEABLE, _WARNS_ON_WRITE = 0x4, 0x400, 1 << 31
 
 
@@ -76,9 +83,9 @@ def _word(address: Symbol, offset: int) -> Symbol:
 def _identify(x: Symbol, value: Any, kept: list[Any]) -> View | None:
     """Check what an argument is, and give its view if it is an array."""
     kept.append(type(value))
-    int(_word(x, _TYPE))
+    int(_word(x, TYPE))
     if type(value) is float:
-        bool(_word(x, _FLOAT) & 2**63 - 1)  # A zero leaves its term out.
+        bool(_word(x, HEADER) & 2**63 - 1)  # A zero leaves its term out.
         return None
     if (library := arrays.library_of(value)) and library.summary:
         return _summarised(x, value, library)
@@ -86,10 +93,10 @@ def _identify(x: Symbol, value: Any, kept: list[Any]) -> View | None:
         kept.append(value)
         int(x)
         return None
-    int(_word(_word(x, _DTYPE), _DTYPE_CODES))
-    axes = range(int(_word(x, _RANK) & 0xFFFF))
-    shape, strides = (tuple(_word(_word(x, at), 8 * i) for i in axes) for at in (_SHAPE, _STRIDES))
-    symbols: dict[str, Any] = {"address": _word(x, ARRAY_DATA), "shape": shape, "strides": strides}
+    int(_word(_word(x, DTYPE), DTYPE_CODES))
+    axes = range(int(_word(x, RANK) & 0xFFFF))
+    shape, strides = (tuple(_word(_word(x, at), 8 * i) for i in axes) for at in (SHAPE, STRIDES))
+    symbols: dict[str, Any] = {"address": _word(x, DATA), "shape": shape, "strides": strides}
     return arrays.NUMPY.view(value)._replace(**symbols)
 
 
@@ -165,14 +172,14 @@ def _scalars(fusion: Fusion, objects: list[Symbol]) -> list[Any]:
         if type(_object(given := objects[ALPHA + source])) is float:
             if not dtype.real.is_float:
                 raise _Declined
-            packed[0] = _word(given, _FLOAT)
+            packed[0] = _word(given, HEADER)
         words += packed
     return words
 
 
 def _check_out(traced: Prepared, objects: list[Symbol]) -> None:
     """Python looks more closely at an `out` that may not simply be written."""
-    out, flags = traced.result, _word(objects[OUT], _FLAGS)
+    out, flags = traced.result, _word(objects[OUT], FLAGS)
     if flags & (_WRITEABLE | _WARNS_ON_WRITE) != _WRITEABLE:
         raise _Declined
     is_owned = _is_owned(objects[OUT])
@@ -188,8 +195,8 @@ def _check_out(traced: Prepared, objects: list[Symbol]) -> None:
 
 def _is_owned(x: Symbol) -> bool:
     """Whether NumPy allocated an array's memory, which then is no mapping of a file."""
-    if _word(x, _FLAGS) & _OWNS_DATA:
+    if _word(x, FLAGS) & _OWNS_DATA:
         return True
-    base = _word(x, _BASE)
-    is_array = bool(base) and _word(base, _TYPE) == id(np.ndarray)
-    return is_array and bool(_word(base, _FLAGS) & _OWNS_DATA)
+    base = _word(x, BASE)
+    is_array = bool(base) and _word(base, TYPE) == id(np.ndarray)
+    return is_array and bool(_word(base, FLAGS) & _OWNS_DATA)
