@@ -28,7 +28,7 @@ from gemmsmith.cpu.kernels.direct import brevity
 from gemmsmith.cpu.kernels.launch import threads_for
 from gemmsmith.cpu.kernels.product import count_of_numbers, offset_number
 from gemmsmith.cpu.kernels.rounding import rounded
-from gemmsmith.cpu.runtime import user_kernels
+from gemmsmith.cpu.runtime import express, user_kernels
 from gemmsmith.cpu.runtime.chain import Chain
 from gemmsmith.cpu.runtime.pool import own_scratch
 from gemmsmith.cpu.runtime.program import PRODUCTS_WITH_GIL, Frame, Program, head, trace
@@ -138,8 +138,10 @@ class Planned:
         self.problem, self.choice, self.serves_a_range = problem, choice, serves_a_range
         self.schedule, self.target = choice.schedule, target
         self.frame, self.workspace = Frame(problem), Workspace(self.schedule.stages)
+        self.is_short = self.schedule.seconds < express.LONGEST
         self._programs: dict[int, Program] = {}
         self._runners: dict[int, Program | Chain] = {}
+        self.ticket = array("q", express.Ticket())
 
     def program(self, limit: int) -> Program:
         if limit not in self._programs:
@@ -169,8 +171,11 @@ class Planned:
             runner: Program | Chain = (program := self.program(limit))
             if len(program.parts) > 1:
                 runner = Chain([program], self.frame, threads_for(self.schedule.seconds, limit))
-            self._runners[limit] = runner
-        self._runners[limit].run(frame)
+            self._runners.setdefault(limit, runner)
+        runner = self._runners[limit]
+        if self.ticket[0] != limit and runner.fits_express and self.is_short:
+            self.ticket[:] = array("q", express.Ticket(limit, runner.table))
+        runner.run(frame)
 
 
 class CpuExecutable(Executable):

@@ -17,6 +17,7 @@ from gemmsmith import forks
 from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels.product import FIRST_SCALAR
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
+from gemmsmith.cpu.runtime import express
 from gemmsmith.cpu.runtime.jobs import Job, run_task
 from gemmsmith.cpu.runtime.pool import shared_pool
 from gemmsmith.cpu.runtime.program import Frame, Program, apart, head
@@ -69,6 +70,8 @@ class Chain:
         self._job: Any = Job(_dispatcher().address, tasks, threads, 2, start, notes + scratch)
         entries: list[Any] = [*self._job, len(words), notes, *links, tasks]
         self._table = array("q", entries)
+        self.table, nbytes = self._table.buffer_info()[0], self._job.workspace_bytes
+        self.fits_express = nbytes <= express.WORKSPACE_BYTES and not self._counters
 
     def run(self, frame: bytes) -> None:
         pool, job = shared_pool(), self._job
@@ -76,7 +79,7 @@ class Chain:
         shared = workspace.address + job.counters * CACHE_LINE
         for offset, size in self._counters:
             ctypes.memset(shared + offset, 0, size)
-        first = head(self._table.buffer_info()[0], shared)
+        first = head(self.table, shared)
         pool.run(job, first + frame + first[_WORD:], workspace)
 
 

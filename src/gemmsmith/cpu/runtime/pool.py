@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from array import array
 from functools import cache, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from gemmsmith import forks
 from gemmsmith.cpu import system
 from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels.task import CACHE_LINE
-from gemmsmith.cpu.runtime import openmp, workers
+from gemmsmith.cpu.runtime import express, openmp, workers
 from gemmsmith.cpu.runtime.cpython import immortal
 from gemmsmith.cpu.target import host
 from gemmsmith.dtypes import int64
@@ -57,8 +58,10 @@ class Pool:
     def __init__(self) -> None:
         board = system.private_memory(workers.Board.BYTES)
         self._board = immortal(ctypes.c_char.from_buffer(board))
-        releases_gil = ctypes.CFUNCTYPE(None)(_code("launch", _trace_launch))
-        self._launch = partial(releases_gil, ctypes.byref(self._board))
+        launch = _code("launch", _trace_launch)
+        self._launch = partial(ctypes.CFUNCTYPE(None)(launch), ctypes.byref(self._board))
+        spare = ctypes.addressof(immortal(Workspace(express.WORKSPACE_BYTES)).progress)
+        _open(express.Entrance(spare, 1, launch, ctypes.addressof(self._board)))
         self._threads = 1
         self._idle: list[Workspace] = []
 
@@ -92,6 +95,7 @@ class Pool:
             # If the system allows fewer they are not asked for again, since no job needs them.
             indices, self._threads = range(self._threads, threads), max(self._threads, threads)
             system.start_threads("gemmsmith", serve, list(map(self._papers, indices)))
+            express.entrance[express.Entrance._fields.index("threads")] = self._threads
 
     def _papers(self, index: int) -> int:
         """The address of a new worker's arguments."""
@@ -111,6 +115,15 @@ def shared_pool() -> Pool:
     return _pools[0]
 
 
+def _open(entrance: express.Entrance) -> None:
+    express.entrance[:] = array("q", entrance)
+
+
+def _forget() -> None:
+    _pools.clear()
+    _open(express.Entrance())
+
+
 def _trace_launch() -> None:
     workers.launch(*(pointer_parameter(name, int64) for name in ("board", "frame", "progress")))
 
@@ -127,4 +140,4 @@ def _code(name: str, body: jit.Body) -> int:
 
 
 # Threads do not survive a fork, so the child starts a pool of its own.
-os.register_at_fork(after_in_child=_pools.clear)
+os.register_at_fork(after_in_child=_forget)

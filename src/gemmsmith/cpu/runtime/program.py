@@ -19,6 +19,7 @@ from gemmsmith.cpu.kernels import product
 from gemmsmith.cpu.kernels.launch import Launch, Tasks, threads_for
 from gemmsmith.cpu.kernels.product import FIRST_SCALAR, Signature, words
 from gemmsmith.cpu.kernels.task import CACHE_LINE, Task
+from gemmsmith.cpu.runtime import express
 from gemmsmith.cpu.runtime.jobs import Job
 from gemmsmith.cpu.runtime.pool import STACK_SCRATCH_BYTES, shared_pool
 from gemmsmith.cpu.target import Target
@@ -91,6 +92,7 @@ class Program:
 
         self._job, self.table = job, table.buffer_info()[0]
         self._workspace_bytes, self._shared = job.workspace_bytes, job.counters * CACHE_LINE
+        self.fits_express = job.workspace_bytes <= express.WORKSPACE_BYTES
         shares = len(self.parts) > 1 or tasks.shared_bytes or tasks.counters
         is_alone = tasks.total == 1 and tasks.scratch_bytes <= STACK_SCRATCH_BYTES and not shares
         self.alone = code.address if is_alone else 0

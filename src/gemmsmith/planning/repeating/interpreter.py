@@ -11,7 +11,7 @@ import numpy as np
 from gemmsmith.arrays.view import SUMMARY_WORDS
 from gemmsmith.cpu.codegen import jit
 from gemmsmith.cpu.kernels.product import NUMBERS, words
-from gemmsmith.cpu.runtime import cpython
+from gemmsmith.cpu.runtime import cpython, express
 from gemmsmith.cpu.runtime.cpython import call, consumed, numpy_function
 from gemmsmith.cpu.runtime.pool import STACK_SCRATCH_BYTES
 from gemmsmith.cpu.runtime.program import PRODUCTS_WITH_GIL
@@ -61,8 +61,10 @@ class Order(NamedTuple):
     rank: Any
     kernel: Any
     """The address of a kernel that needs nothing of the pool, or 0."""
+    ticket: Any
+    """That of a short job of the pool, or 0."""
     run: Any
-    """The Python function that runs any other, given the frame's bytes from `NUMBERS` on."""
+    """The Python function that runs any other, given the frame from `NUMBERS` to its last word."""
     products: Any
     frame_words: Any
     out_word: Any
@@ -84,11 +86,14 @@ class Outside(NamedTuple):
     new_array: Any
     as_scalar: Any
     """Makes a scalar of an array with no axes."""
+    entrance: Any
+    own_limit: Any
 
     @staticmethod
     def here() -> Outside:
         functions = map(numpy_function, ("PyArray_NewFromDescr", "PyArray_Return"))
-        return Outside(id(None), id(np.ndarray), *functions)
+        pool = express.entrance.buffer_info()[0], id(cpython.immortal(express.own_limit))
+        return Outside._make((id(None), id(np.ndarray), *functions, *pool))
 
 
 @cache
@@ -185,8 +190,13 @@ def _multiply(order: Order, frame: Pointer, outside: Outside) -> Value:
         is_done = Variable(order.kernel != 0)
         with when(order.kernel != 0):
             _run_alone(order, frame)
-        with otherwise():
-            is_done.value = _run_through_python(order, frame)
+        with when(order.ticket != 0):
+            door, ticket = (Pointer.at(x, int64) for x in (outside.entrance, order.ticket))
+            last = order.frame_words - 1
+            is_done.value = express.run(door, ticket, outside.own_limit, frame, last)
+        with when(~is_done.value):
+            with when(call("PyErr_Occurred") == 0):
+                is_done.value = _run_through_python(order, frame)
         with when(~is_done.value):
             call("Py_DecRef", out.value)
             out.value = 0
@@ -244,7 +254,9 @@ def _run_alone(order: Order, frame: Pointer) -> None:
 
 
 def _run_through_python(order: Order, frame: Pointer) -> Value:
-    passed = call("PyBytes_FromStringAndSize", frame + NUMBERS, 8 * (order.frame_words - NUMBERS))
+    passed = call(
+        "PyBytes_FromStringAndSize", frame + NUMBERS, 8 * (order.frame_words - 1 - NUMBERS)
+    )
     returned = consumed(passed, lambda x: call("PyObject_CallOneArg", order.run, x))
     call("Py_DecRef", returned)
     return returned != 0

@@ -126,7 +126,7 @@ def _order(traced: Prepared, objects: list[Symbol], fusion: Fusion, kept: list[A
     table, kernel = (planned.alone.table, planned.alone.alone) if planned.alone else (0, 0)
 
     views = (traced.views[position] or result for position in traced.positions)
-    frame = [table, 0, 0, *_scalars(fusion, objects), *(view.address for view in views)]
+    frame = [table, 0, 0, *_scalars(fusion, objects), *(view.address for view in views), 0]
     is_numpy = has_out or traced.library is arrays.NUMPY
     dtype = _numpy_dtype(traced, objects) if is_numpy else None
     maker, address = None if is_numpy else traced.library.maker(result), traced.library.address
@@ -140,10 +140,11 @@ def _order(traced: Prepared, objects: list[Symbol], fusion: Fusion, kept: list[A
         itemsize=result.dtype.itemsize,
         rank=len(result.shape),
         kernel=kernel,
+        ticket=planned.ticket.buffer_info()[0] if planned.is_short and not kernel else 0,
         run=id(run),
         products=problem.batch_count * problem.m * problem.n * problem.k,
         frame_words=len(frame),
-        out_word=len(frame) - len(traced.positions) + OUT,
+        out_word=len(frame) - 1 - len(traced.positions) + OUT,
         shape_word=len(frame) + len(numbers),
     )
     words = [*order, *frame, *numbers, *result.shape, *result.strides]
