@@ -16,9 +16,13 @@ from gemmsmith.cpu.runtime import program
 from gemmsmith.cpu.target import NEON
 
 TOOLS = ("qemu-aarch64", "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld")
-needs_qemu = pytest.mark.skipif(
-    not all(map(shutil.which, TOOLS)), reason="needs qemu-user and binutils-aarch64-linux-gnu"
-)
+
+
+def needs_qemu(test):
+    is_missing = not all(map(shutil.which, TOOLS))
+    skip = pytest.mark.skipif(is_missing, reason="needs qemu-user and binutils-aarch64-linux-gnu")
+    return pytest.mark.emulated(skip(test))
+
 
 BASE, SIZE = 1 << 32, 1 << 24
 # It maps its standard input at BASE, reads (tasks, frame, scratch) there, and runs each task.
