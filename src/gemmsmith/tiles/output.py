@@ -65,11 +65,16 @@ class Output:
         self.store(row, column, self.finish(totals, inputs), count)
 
     def write_block(self, sums: Matrix, rows: Index, columns: Index, lanes: int) -> None:
-        """Finish a block of sums that lie in memory, in rows padded to whole vectors."""
+        """Finish a block of sums that lie in memory.
+
+        What lies past a row's end is not loaded, since it could raise a floating-point flag.
+        """
+
+        def finish(j: Value, count: Value | None) -> None:
+            self.write(i, j, sums.load(i, j, lanes, count), count)
+
         with loop(rows) as i:
-            for_each_vector(
-                columns, lanes, lambda j, count: self.write(i, j, sums.load(i, j, lanes), count)
-            )
+            for_each_vector(columns, lanes, finish)
 
     def load_inputs(
         self, row: Index, column: Index, lanes: int, count: Index | None = None
