@@ -87,7 +87,7 @@ def test_products_copy_only_what_they_must(force):
     made = force("products")
     check_guarded("ceda,dbe->cba")
     copy, product = (launch.problem for launch in made[0].schedule.launches)
-    assert copy.n == 5 * 35 * 18 * 19 and product.k == 35 * 18, "the smaller operand is copied"
+    assert copy.n == 18 * 37 * 35 and product.k == 35 * 18, "the smaller operand is copied"
 
 
 @pytest.mark.parametrize("family", ["gathered", "elementwise"])
