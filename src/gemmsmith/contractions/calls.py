@@ -7,7 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+
+# Not numpy.einsum or numpy.tensordot, which a program may have replaced by ours.
 from numpy._core._multiarray_umath import c_einsum
+from numpy._core.einsumfunc import einsum as numpy_einsum
+from numpy._core.numeric import tensordot as numpy_tensordot
 
 from gemmsmith import arrays, forks
 from gemmsmith.arrays import probe_all
@@ -155,10 +159,10 @@ def _by_numpy(request: Request, adopted: Sequence[Any]) -> Any:
         operands = [x.copy() if handoff.is_borrowed(x) else x for x in operands]
     subscripts = request.subscripts
     if isinstance(subscripts, Pairing):
-        return np.tensordot(operands[0], operands[1], subscripts.axes)
+        return numpy_tensordot(operands[0], operands[1], subscripts.axes)
     text = subscripts if isinstance(subscripts, str) else subscripts.text()
     defaults = {"dtype": None, "order": "K", "casting": "safe"}
     keywords = {x: y for x in defaults if str(y := getattr(options, x)) != str(defaults[x])}
     keywords |= {} if out is None else {"out": out}
-    einsum = np.einsum if arrays.Foreign in map(type, adopted) else c_einsum
+    einsum = numpy_einsum if arrays.Foreign in map(type, adopted) else c_einsum
     return einsum(text, *operands, **keywords)
