@@ -38,8 +38,8 @@ from gemmsmith.tracer import ceil_div, round_up
 
 PER_LAUNCH, PER_BOX, PER_STRIP, PER_TILE = 1000, 600, 50, 40
 """Cycles of bookkeeping."""
-IDLING = 1.06
-"""No thread can join in another's unit, so some wait at the end."""
+SLACK = 1.15
+"""Beside `packed`: buffers crowd the panels in L2, and no thread can join in another's unit."""
 UNIT_ROWS = 256
 """With fewer, a thread spends much of its time on gathering `b`."""
 _SIDES = {A: (ROWS, DEPTH), B: (DEPTH, COLUMNS), OUT: (ROWS, COLUMNS)}
@@ -140,7 +140,7 @@ class _Plan:
         box += m / inner.rows * (PER_STRIP + PER_TILE * vectors / inner.vectors) + PER_BOX
         packing = self.config.packs_rhs * 2 * k * vectors + PER_BOX
         runs = ceil_div(self.all_rows, MOST_ROWS)
-        layer = self.row_boxes * (IDLING * box + a) + runs * (b + packing)
+        layer = self.row_boxes * (SLACK * box + a) + runs * (b + packing)
         cycles = self.outer_boxes * (self.depth_boxes * layer + self.row_boxes * out)
 
         visits = boxes.count(self.groups[COLUMNS]), runs, 1
