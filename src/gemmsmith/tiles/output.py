@@ -59,10 +59,13 @@ class Output:
 
     def write(self, row: Index, column: Index, totals: Value, count: Index | None = None) -> None:
         """Finish a vector of sums along a row, and store it."""
+        self.store(row, column, self.results(row, column, totals, count), count)
+
+    def results(self, row: Index, column: Index, totals: Value, count: Index | None) -> Value:
+        """What `write` stores."""
         if self.diagonal is not None:
             totals = _real_at(self.diagonal + row - column, totals)
-        inputs = self.load_inputs(row, column, totals.lanes, count)
-        self.store(row, column, self.finish(totals, inputs), count)
+        return self.finish(totals, self.load_inputs(row, column, totals.lanes, count))
 
     def write_block(self, sums: Matrix, rows: Index, columns: Index, lanes: int) -> None:
         """Finish a block of sums that lie in memory.

@@ -62,7 +62,7 @@ def has_woven_result(problem: Problem, arithmetic: Arithmetic) -> bool:
 def write_woven(out: Output, totals: Sequence[Value], count: Value | None) -> None:
     """Finish the first vector of every row of a result that has no gaps."""
     lanes, reach = totals[0].lanes, None if count is None else count * len(totals)
-    results = [out.finish(x, out.load_inputs(i, 0, lanes, count)) for i, x in enumerate(totals)]
+    results = [out.results(i, 0, x, count) for i, x in enumerate(totals)]
     for i, values in enumerate(interleaved(results)):
         _flat(out.matrix).store(0, i * lanes, values, _less(reach, i * lanes))
 

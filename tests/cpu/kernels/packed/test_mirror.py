@@ -171,3 +171,15 @@ def test_a_hermitian_result_has_a_real_diagonal_in_every_family(rng, shape):
         assert_product(result, values, values.conj().mT)
         assert not result.diagonal(0, 1, 2).imag.any(), kernel
     np.testing.assert_array_equal(result, result.conj().mT)
+
+
+@pytest.mark.skipif(not target.runs_here(target.AVX2), reason="needs AVX2")
+def test_a_hermitian_result_that_is_woven_in_registers_has_a_real_diagonal(rng):
+    """With so few lanes, the two products of an imaginary part are fused into one sum."""
+    torch = pytest.importorskip("torch")
+    values = random_values(rng, (50, 3, 13), "complex128")
+    x = torch.from_numpy(values)
+    with target.forced("avx2"):
+        result = gs.matmul(x, x.mH, kernel="small/folded transposed").numpy()
+    assert_product(result, values, values.conj().mT)
+    assert not result.diagonal(0, 1, 2).imag.any()
