@@ -106,8 +106,9 @@ def sides(problem: Contraction) -> tuple[Axis, Axis]:
 
 def to_copy(problem: Contraction) -> tuple[tuple[int, ...], list[Axis]]:
     """The operands whose copies would give K one axis at the least cost, and its order then."""
-    options = []
-    for first in (A, B):
+    options, every = [], (*problem.kept, *problem.summed)
+    # Of equals, the order of an operand that runs along K spares its copy a transposition.
+    for first in sorted((A, B), key=lambda x: fastest(every, x) not in problem.summed):
         order = slowest_first(problem.summed, *(() if problem.has_fixed_order else (first,)))
         copies = tuple(x for x in (A, B) if len(merged(_seen_by(x, order))) > 1)
         options.append((copies, order))
