@@ -12,7 +12,7 @@ elasticity = 1.2 * np.einsum("ij,kl->ijkl", eye, eye)
 elasticity += 0.8 * (np.einsum("ik,jl->ijkl", eye, eye) + np.einsum("il,jk->ijkl", eye, eye))
 
 rng = np.random.default_rng(0)
-nodes = corners + rng.normal(0, 0.1, (4000, 8, 3))
+nodes = corners + rng.normal(0, 0.1, (1500, 8, 3))
 for _ in range(5):
     jacobians = np.einsum("eni,qnj->eqij", nodes, slopes)
     gradients = np.einsum("qnj,eqji->eqni", slopes, np.linalg.inv(jacobians))

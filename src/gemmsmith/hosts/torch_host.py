@@ -14,6 +14,7 @@ import torch
 
 import gemmsmith
 from gemmsmith import cpu
+from gemmsmith.cpu.target import host
 from gemmsmith.hosts import faults, report, settings, verdicts
 from gemmsmith.hosts.report import Cost, Counts, Kind
 from gemmsmith.hosts.settings import Settings
@@ -85,7 +86,8 @@ class _Kernel:
             return self._original(keys, *tensors, **keywords)
         a, b, start = tensors[-2], tensors[-1], perf_counter_ns()
         if type(a) in _PLAIN and type(b) in _PLAIN:
-            verdict = _judged(self._name, a.dtype, a.shape, b.shape, settings.current)
+            is_linear = not b.is_contiguous()
+            verdict = _judged(self._name, a.dtype, a.shape, b.shape, is_linear, settings.current)
         else:
             verdict = _verdict(False, self._name, "any", "subclasses")
         kind = verdict.theirs
@@ -155,7 +157,7 @@ def _is_watched() -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _judged(name: str, dtype: Any, a: Any, b: Any, chosen: Settings) -> _Verdict:
+def _judged(name: str, dtype: Any, a: Any, b: Any, is_linear: bool, chosen: Settings) -> _Verdict:
     type_name = str(dtype).removeprefix("torch.")
     (*batch, m, k) = a if len(a) > 1 else (1, *(a or (1,)))
     (*other_batch, depth, n) = b if len(b) > 1 else (*(b or (1,)), 1)
@@ -165,8 +167,10 @@ def _judged(name: str, dtype: Any, a: Any, b: Any, chosen: Settings) -> _Verdict
     )
     number = np.dtype(_LETTERS.get(type_name, "O")).num
     sizes = Sizes(number, batch[0] if batch else 1, m, n, k)
+    has_blas = type_name.startswith("complex") or type_name in ("float32", "float64")
+    has_blas |= type_name == "bfloat16" and host().has("avx512bf16")
     is_ours = (is_valid and verdicts.is_possible(sizes)) and (
-        chosen.everything or verdicts.beats_torch(sizes, chosen.permits_fewer)
+        chosen.everything or verdicts.beats_torch(sizes, has_blas, is_linear, chosen.permits_fewer)
     )
     verdict = _verdict(is_ours, name, type_name, report.shape_of(*sizes[1:]))
     return verdict._replace(shape=(*a[:-1], *b[1:][-1:]))

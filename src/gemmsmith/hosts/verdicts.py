@@ -81,7 +81,7 @@ def beats_dots(x: Sizes) -> bool:
 
 def beats_copies(x: Sizes, copied: int) -> bool:
     """Beside `tensordot`, which first copies so many elements to make matrices of its operands."""
-    return copied >= 30_000 and x.work <= 512 * copied
+    return copied >= 100_000 and x.work <= 64 * copied
 
 
 def beats_einsum(x: Sizes, operands: int) -> bool:
@@ -89,8 +89,15 @@ def beats_einsum(x: Sizes, operands: int) -> bool:
     return x.k > 1 and x.work >= (100_000 if operands == 2 else 30_000)
 
 
-def beats_torch(x: Sizes, permits_fewer: bool) -> bool:
-    """Beside PyTorch's kernels. Our way through Python costs as much as a product of about 50³."""
-    if x.is_of(_BLAS):
-        return x.work >= 1 << 19 and bool(_beats_blas(x, permits_fewer))
-    return x.work >= 1 << 16
+def beats_torch(x: Sizes, has_blas: bool, is_linear: bool, permits_fewer: bool) -> bool:
+    """Beside PyTorch, by more than our way through Python costs.
+
+    Its BLAS is good at a few rows, unless the other operand comes from memory or, as in a linear
+    layer, is transposed.
+    """
+    if not has_blas:
+        return x.work >= 1 << 16
+    is_thin = _has_sides(x, 2) and min(x.m, x.n) <= 32
+    is_wide = max(x.m, x.n) * x.k >= 1 << 20 or (is_linear and x.m >= 8 and x.work >= 1 << 23)
+    many_tiny = x.m * x.n * x.k <= 8**3 and x.batch >= 2000
+    return (is_thin and is_wide) or many_tiny or (permits_fewer and _has_sides(x, 2048))

@@ -48,7 +48,9 @@ class NumpyHooks:
         self._routes: dict[int, Route] = {}
         for index, loop in enumerate(LOOPS):
             dtype = loop.dtype
-            self._sites[index] = Site(0, id(loop.take), id(dtype), dtype.num, dtype.itemsize, loop.conjugates)
+            self._sites[index] = Site(
+                0, id(loop.take), id(dtype), dtype.num, dtype.itemsize, loop.conjugates
+            )
         for index, function in enumerate(FUNCTIONS, len(LOOPS)):
             stand_in = cpython.method(function.name, entry, cpython.FASTCALL | cpython.KEYWORDS)
             route = self._routes[index] = Route(function, stand_in(index))
