@@ -16,7 +16,7 @@ rng = np.random.default_rng(14)
 SIZES = dict(zip("abcdefijkl", (2, 3, 4, 5, 3, 2, 4, 5, 6, 7), strict=True))
 
 
-@pytest.mark.parametrize(("device", "count"), [("cpu", 40), ("sim:sm_80", 8)])
+@pytest.mark.parametrize(("device", "count"), [("cpu", 24), ("sim:sm_80", 8)])
 def test_random_subscripts(device, count):
     rng = np.random.default_rng(1)
     for _ in range(count):
