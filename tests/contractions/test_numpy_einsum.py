@@ -26,7 +26,11 @@ REFUSED = {
 @pytest.fixture(autouse=True)
 def in_place_of_numpy(request, monkeypatch):
     name, calls = request.node.originalname, []
-    if any(word in name for word in SLOW) and "object" not in name and "EVERY_NUMPY_TEST" not in os.environ:
+    if (
+        any(word in name for word in SLOW)
+        and "object" not in name
+        and "EVERY_NUMPY_TEST" not in os.environ
+    ):
         pytest.skip("slow")
     if name in REFUSED:
         request.applymarker(pytest.mark.xfail(reason=REFUSED[name], raises=TypeError, strict=True))
