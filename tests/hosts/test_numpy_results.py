@@ -89,9 +89,18 @@ def test_tensordot(rng, axes):
     assert_same(lambda: np.tensordot(a, a.T, axes))
 
 
-SUBSCRIPTS = (
-    "ij,jk ij,jk->ki bij,bjk->jbk iij,jk i,i i,j ...j,kj ab,cb,ca->c bji,bj->ib ji,ij->ij".split()
-)
+SUBSCRIPTS = [
+    "ij,jk",
+    "ij,jk->ki",
+    "bij,bjk->jbk",
+    "iij,jk",
+    "i,i",
+    "i,j",
+    "...j,kj",
+    "ab,cb,ca->c",
+    "bji,bj->ib",
+    "ji,ij->ij",
+]
 
 
 @pytest.mark.parametrize("subscripts", SUBSCRIPTS)
@@ -110,6 +119,13 @@ def test_einsums_other_forms(rng):
     assert_same(lambda: np.einsum("ij,jk", a, b, out=np.empty((6, 6), "f8").T))
     assert_same(lambda: np.einsum("ij,jk,kl", a, b, a, optimize=True), taken=2)
     assert np.shares_memory(assert_view(a), a)
+
+
+def test_einsum_warns_of_dropped_imaginary_parts(rng):
+    z = whole(rng, (6, 6), "c16")
+    for keywords in ({"dtype": "f8"}, {"out": np.empty((6, 6))}):
+        with gs.enable(everything=True), pytest.warns(np.exceptions.ComplexWarning):
+            np.einsum("ij,jk", z, z, casting="unsafe", **keywords)
 
 
 def assert_view(a):

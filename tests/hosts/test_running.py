@@ -65,6 +65,19 @@ def test_modules_standard_input_and_encodings(tmp_path):
     assert assert_alike(tmp_path, "-", "x", input="import sys; print(sys.argv, sys.path)")[1]
 
 
+def test_a_program_with_its_own_ways_of_importing(tmp_path):
+    (tmp_path / "signal.py").write_text("RATE = 8000")
+    (tmp_path / "program.py").write_text("""
+import copy, importlib.util, signal, sys
+class OldFinder:
+    def find_module(self, name, path=None):
+        return None
+sys.meta_path.insert(1, OldFinder())
+print(signal.RATE, copy.copy(importlib.util.find_spec("numpy").loader).name)
+""")
+    assert assert_alike(tmp_path, "program.py") == (0, "8000 numpy\n", "")
+
+
 def test_options_reach_enable_and_the_report_is_printed_once(tmp_path):
     (script := tmp_path / "program.py").write_text("""
 import multiprocessing, numpy as np

@@ -57,6 +57,23 @@ def test_every_form():
     assert_same(lambda: a[0, :, :0] @ b[0, :0], taken=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "addend", "term", "beta", "expected"),
+    [("float16", 40_000, -10_000, 2, 10_000), ("bfloat16", 255, -109, 3, 2)],
+)
+def test_a_scaled_addend_is_not_rounded_on_its_own(name, addend, term, beta, expected):
+    ones = torch.ones(7, 7, dtype=getattr(torch, name))
+    with gs.enable(everything=True) as report:
+        found = torch.addmm(ones * addend, ones * term, ones, beta=beta)
+    assert found.dtype == ones.dtype and (found == expected).all() and report.taken == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_negative_factor_of_unsigned_integers():
+    a = whole(5, 5).byte()
+    assert_same(lambda: torch.addmm(a, a, a, alpha=-1), taken=0)
+
+
 def test_first_and_second_derivatives():
     def gradients():
         x, w = whole(4, 7).requires_grad_(), whole(5, 7).requires_grad_()
@@ -96,6 +113,8 @@ def test_errors_are_pytorchs():
         lambda: torch.addmm(a, a, b),
         lambda: b[0].clone().addmm_(a, b),
         lambda: torch.addmm(b[0], a, b, alpha=1j),
+        lambda: torch.addmm(b[0], a, b, alpha=1e40),
+        lambda: torch.addmm(b[0].char(), a.char(), b.char(), beta=300),
         lambda: torch.mm(a, b, out=torch.empty(5, 6).double()),
         lambda: torch.mm(a, b, out=torch.empty(6).expand(5, 6)),
     ):

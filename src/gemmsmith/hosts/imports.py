@@ -39,7 +39,7 @@ class Watcher:
             return None
         finders = sys.meta_path
         for finder in finders[finders.index(self) + 1 :] if self in finders else ():
-            if spec := finder.find_spec(name, path, target):
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if spec.loader is not None:
                     spec.loader = _Loader(spec, self)  # type: ignore[assignment]
                 return spec
@@ -63,7 +63,7 @@ class _Loader:
         self._spec, self._loader, self._watcher = spec, spec.loader, watcher
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        return getattr(object.__getattribute__(self, "_loader"), name)  # A new copy has none.
 
     def exec_module(self, module: ModuleType) -> None:
         loader: Any = self._loader

@@ -15,7 +15,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 from functools import partial
-from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from importlib.machinery import FrozenImporter, PathFinder, SourceFileLoader, SourcelessFileLoader
 from types import ModuleType, TracebackType
 from typing import Any
 
@@ -115,6 +115,21 @@ def _look_first_in(folder: str, always: bool = False) -> None:
         sys.path[0] = folder
     elif always:
         sys.path.insert(0, folder)
+    else:
+        return
+    _forget_shadowed(folder)
+
+
+def _forget_shadowed(folder: str) -> None:
+    """The program's own `signal.py` comes before the library's, which only we have imported."""
+    names = list(sys.modules)  # In the order in which they finished loading
+    for name in names[names.index("site" if "site" in names else "__main__") + 1 :]:
+        top = name.partition(".")[0]
+        if top not in sys.stdlib_module_names or top in sys.builtin_module_names:
+            continue
+        spec = PathFinder.find_spec(top, [folder])
+        if spec and spec.loader and not FrozenImporter.find_spec(top):
+            del sys.modules[name]
 
 
 def _without_our_frames(

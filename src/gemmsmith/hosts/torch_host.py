@@ -123,9 +123,8 @@ class _Kernel:
             fits = len(own) <= len(shape) and all(x in (1, y) for x, y in pairs)
             if not (own == shape if self._is_in_place else fits):
                 return False
-        scalars = (int, float, complex)[: 1 + dtype.is_floating_point + 2 * dtype.is_complex]
         # With an alpha of 0, PyTorch does not read the operands.
-        is_usual = type(alpha) in scalars and type(beta) in scalars and alpha != 0
+        is_usual = _fits(alpha, dtype) and _fits(beta, dtype) and alpha != 0
         return is_usual and not _is_watched()
 
     def _compute(self, *tensors: Any, alpha: Any = 1, beta: Any = 1, out: Any = None) -> Any:
@@ -137,13 +136,29 @@ class _Kernel:
                 *tensors[-2:],
                 order="C",
                 alpha=alpha,
-                bias=bias if bias is None or beta == 1 else bias * beta,
+                bias=bias if bias is None or beta == 1 else _widened(bias) * beta,
                 precision=precision,
                 reproducible=reproducible,
             )
             if (target := tensors[0] if self._is_in_place else out) is None:
                 return result
             return (target if target.numel() else target.resize_(result.shape)).copy_(result)
+
+
+def _fits(scalar: Any, dtype: Any) -> bool:
+    """Whether it is a value of this type, but for rounding."""
+    if type(scalar) is int and scalar == 1:
+        return True
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return type(scalar) is int and torch.iinfo(dtype).min <= scalar <= torch.iinfo(dtype).max
+    kinds = (int, float, complex) if dtype.is_complex else (int, float)
+    most = torch.finfo(dtype).max
+    return type(scalar) in kinds and abs(scalar.real) <= most and abs(scalar.imag) <= most
+
+
+def _widened(x: Any) -> Any:
+    """In the type of the sums, so that a 16-bit result is rounded once."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 def _has_names(x: Any) -> bool:

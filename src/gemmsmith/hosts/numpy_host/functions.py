@@ -124,6 +124,9 @@ class Einsum(Function):
         dtype = np.result_type(*call.operands) if dtype is None else np.dtype(dtype)
         if not (verdicts.is_ours(dtype) and dtype.isnative):
             return None
+        kept = dtype.kind == "c" and (call.out is None or call.out.dtype.kind == "c")
+        if not kept and "c" in (dtype.kind, *(x.dtype.kind for x in call.operands)):
+            return None  # NumPy warns that it drops the imaginary parts, or refuses.
         if call.out is not None:
             return call.out
         layouts = tuple((x.shape, x.strides, x.dtype) for x in call.operands)
