@@ -76,7 +76,7 @@ def _has_sides(x: Sizes, least: int) -> Any:
 
 def beats_dots(x: Sizes) -> bool:
     """Beside `dot` and `inner` of more than two axes, which find each element by one dot."""
-    return x.work >= 100_000 or x.m * x.n >= 4_000
+    return x.work >= 1_000_000 or x.m * x.n >= 30_000
 
 
 def beats_copies(x: Sizes, copied: int) -> bool:
@@ -85,8 +85,11 @@ def beats_copies(x: Sizes, copied: int) -> bool:
 
 
 def beats_einsum(x: Sizes, operands: int) -> bool:
-    """Beside `einsum`'s loop over every value of every index."""
-    return x.k > 1 and x.work >= (100_000 if operands == 2 else 30_000)
+    """Beside `einsum`'s loop over every value of every index.
+
+    Planning a new shape takes a millisecond or more, so only a loop about that long is taken.
+    """
+    return x.k > 1 and x.work >= (1_000_000 if operands == 2 else 200_000)
 
 
 def beats_torch(x: Sizes, has_blas: bool, is_linear: bool, permits_fewer: bool) -> bool:
