@@ -32,7 +32,9 @@ def compare(program, rounds):
     np.testing.assert_allclose(found, pairs[0][0][1], rtol=0.02)
     plain, ours = (statistics.median(x[0] for x in side) for side in zip(*pairs, strict=True))
     ratio = statistics.median(x[0] / y[0] for x, y in pairs)
-    print(f"| `{program.stem}` | {plain:.2f} | {ours:.2f} | {ratio:.2f} | {first:.2f} |", flush=True)
+    print(
+        f"| `{program.stem}` | {plain:.2f} | {ours:.2f} | {ratio:.2f} | {first:.2f} |", flush=True
+    )
     return ratio
 
 
