@@ -5,17 +5,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.hosts import faults
 
-CANNOT_PASS = {}
-"""The reason, by the end of a test's name."""
-
 report = gs.enable(everything=True)
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        for name, reason in CANNOT_PASS.items():
-            if item.nodeid.endswith(name):
-                item.add_marker(pytest.mark.xfail(reason=reason))
 
 
 @pytest.fixture(scope="session", autouse=True)
