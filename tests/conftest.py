@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -9,16 +10,19 @@ _cache = tempfile.TemporaryDirectory(prefix="gemmsmith-tests-")
 os.environ.setdefault("GEMMSMITH_CACHE_DIR", _cache.name)
 # Each of the many child processes would otherwise compile the whole package.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 SWEEPS = ("tests/cuda/kernels/", "tests/cuda/parts/", "tests/gpu/kernels/")
-"""Each GPU family's every tiling, on the simulator. The other tests try each family too."""
+"""Each GPU family's every tiling, on the simulator. With them go the second simulated GPU, and
+the commands on the stand-in driver."""
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith(SWEEPS):
+        if item.nodeid.startswith(SWEEPS) or "sim:sm_90" in item.name or "on_a_gpu" in item.name:
             item.add_marker("emulated")
