@@ -6,11 +6,11 @@ A ratio is the other's time over ours. Integers have no peer that is worth the w
 """
 
 import argparse
-import time
 from functools import partial
 
 import numpy as np
 import torch
+from timing import best_of_round
 
 import gemmsmith as gs
 
@@ -36,16 +36,6 @@ def random(shape, dtype):
     return parts.view(dtype).reshape(shape)
 
 
-def best_of_round(call):
-    time.sleep(PAUSE)
-    times = []
-    while sum(times) < ROUND:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
 def errors(a, b, results):
     """Norm-wise, on a grid of the elements."""
     dtype = a.dtype if a.dtype.kind == "i" else np.result_type(a.dtype, np.longdouble)
@@ -67,7 +57,7 @@ def compare(case, rounds):
     if dtype.kind != "i":
         calls += partial(np.matmul, a, b), partial(torch.matmul, *map(torch.from_numpy, (a, b)))
 
-    times = [[best_of_round(call) for call in calls] for _ in range(rounds)]
+    times = [[best_of_round(call, ROUND, PAUSE) for call in calls] for _ in range(rounds)]
     ours, plain, *peers = np.min(times, axis=0)
     ratios = f"{plain / ours:6.2f} {min(peers, default=np.nan) / ours:6.2f}"
     lines = str(fast).splitlines()

@@ -7,11 +7,11 @@ are compared with our own product of x and a copy of it. A ratio is the peer's t
 """
 
 import argparse
-import time
 from functools import partial
 
 import numpy as np
 import torch
+from timing import best_of_round
 
 import gemmsmith as gs
 
@@ -28,23 +28,13 @@ def random(shape, dtype):
     return (values + 1j * rng.standard_normal(shape) if dtype[0] == "c" else values).astype(dtype)
 
 
-def best_of_round(call, pause):
-    time.sleep(pause)
-    times = []
-    while sum(times) < ROUND:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
 def compare(name, calls, rounds):
     """The first call is ours."""
     found, *others = (np.asarray(call())[..., ::37, :].astype(complex) for call in calls.values())
     for expected in others:
         assert np.abs(found - expected).max() <= 2e-3 * np.abs(expected).max(), name
     pause = PAUSE if "NumPy" in calls else 0
-    times = [[best_of_round(call, pause) for call in calls.values()] for _ in range(rounds)]
+    times = [[best_of_round(call, ROUND, pause) for call in calls.values()] for _ in range(rounds)]
     ours, *theirs = np.min(times, axis=0)
     peer, best = list(calls)[1 + np.argmin(theirs)], min(theirs)
     print(f"{name:34} {ours * 1e3:9.3f} {best * 1e3:9.3f} {best / ours:6.2f}  {peer}", flush=True)

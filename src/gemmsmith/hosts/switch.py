@@ -9,7 +9,7 @@ from gemmsmith import forks
 from gemmsmith.hosts import faults, imports, settings
 from gemmsmith.hosts.report import Counts, Report
 from gemmsmith.hosts.settings import Settings
-from gemmsmith.modes import MODES
+from gemmsmith.modes import MODES, require_choice, require_flag
 
 
 class Hooks(Protocol):
@@ -51,12 +51,9 @@ def enable(
         reproducible: Give a row the same bits in any batch. It implies `everything`.
         everything: Take every product that gemmsmith can compute, whatever the speed.
     """
-    if not (isinstance(precision, str) and precision in MODES):
-        error = ValueError if isinstance(precision, str) else TypeError
-        raise error(f"precision must be one of {', '.join(map(repr, MODES))} (got {precision!r})")
-    for name, value in (("reproducible", reproducible), ("everything", everything)):
-        if value not in (True, False):
-            raise TypeError(f"{name} must be True or False, not {value!r}")
+    require_choice("precision", precision, MODES)
+    require_flag("reproducible", reproducible)
+    require_flag("everything", everything)
 
     with forks.exclusive():
         if not _open:

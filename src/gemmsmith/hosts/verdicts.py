@@ -15,7 +15,7 @@ def _numbers(letters: str) -> int:
     return sum(1 << np.dtype(letter).num for letter in letters)
 
 
-_BLAS, _COMPLEX, _HALF = _numbers("fdFD"), _numbers("FD"), _numbers("e")
+_BLAS, _HALF = _numbers("fdFD"), _numbers("e")
 _BOOL, _INTEGERS = _numbers("?"), _numbers("bBhHiIlLqQ")
 OURS = _BLAS | _HALF | _BOOL | _INTEGERS
 """A bit for the number of each of NumPy's types that we multiply."""

@@ -6,7 +6,7 @@ import operator
 from typing import Any, NamedTuple
 
 from gemmsmith import backends
-from gemmsmith.modes import MODES
+from gemmsmith.modes import MODES, require_choice, require_flag
 from gemmsmith.precision import Precision
 
 # A call's arrays and numbers travel as one tuple, in this order. The extras come last.
@@ -31,13 +31,12 @@ class Options(NamedTuple):
     def checked(self) -> Options:
         """These options in their one spelling, or an error."""
         order = "K" if self.order is None else self.order
-        _require("casting", self.casting, _CASTINGS)
-        _require("order", order.upper() if isinstance(order, str) else order, tuple("CFAK"))
+        require_choice("casting", self.casting, _CASTINGS)
+        require_choice("order", order.upper() if isinstance(order, str) else order, tuple("CFAK"))
         if not isinstance(self.precision, Precision):
-            _require("precision", self.precision, MODES, ", or a gemmsmith.Precision")
-        for name in ("subok", "reproducible"):
-            if getattr(self, name) not in (True, False):
-                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+            require_choice("precision", self.precision, MODES, ", or a gemmsmith.Precision")
+        require_flag("subok", self.subok)
+        require_flag("reproducible", self.reproducible)
         if not (self.kernel is None or isinstance(self.kernel, str)):
             raise TypeError(f"kernel must be a family's name, not {self.kernel!r}")
         device = None if self.device is None else str(self.device)
@@ -63,10 +62,3 @@ def name_of(position: int) -> str:
     """What the caller calls the value at this position."""
     names = ("a", "b", "out", "alpha", "beta", "bias")
     return names[position] if position < EXTRAS else f"extras[{position - EXTRAS}]"
-
-
-def _require(name: str, value: Any, choices: tuple[str, ...], others: str = "") -> None:
-    if not (isinstance(value, str) and value in choices):
-        error = ValueError if isinstance(value, str) else TypeError
-        listed = ", ".join(map(repr, choices))
-        raise error(f"{name} must be one of {listed}{others} (got {value!r})")
