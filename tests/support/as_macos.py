@@ -1,11 +1,12 @@
-"""A program that makes gemmsmith compile for Apple silicon.
+"""A program that makes gemmsmith compile for macOS.
 
-`compile` does so for every kernel, and checks the symbols that they need. `run`, on Arm Linux,
-loads the Mach-O objects as a Mac would and runs them, with Linux's C library under them.
+`compile` does so for every kernel on Apple silicon, and checks the symbols that they need. `run`
+loads Mach-O objects for this CPU as a Mac would and runs them, with Linux's C library under them.
 """
 
 import ctypes
 import inspect
+import mmap
 import pkgutil
 import struct
 import sys
@@ -25,13 +26,14 @@ from gemmsmith.tracer.functions import returning
 
 LINUX = target.host()
 APPLE = replace(target.NEON, triple="arm64-apple-darwin23.0.0", cpu="apple-m1")
+INTEL = replace(LINUX, triple="x86_64-apple-darwin23.0.0")
 LIBSYSTEM = {"clock_gettime_nsec_np", "sched_yield", "memcpy", "memset", "bzero"}
 
 
 def undefined(macho):
     """The names in a Mach-O object's table of symbols that it does not define."""
     magic, cpu, commands = struct.unpack_from("<II8xI", macho)
-    assert (magic, cpu) == (0xFEEDFACF, 0x0100000C)
+    assert (magic, cpu) == (0xFEEDFACF, 0x0100000C if target.host().is_arm else 0x01000007)
     place = 32
     for _ in range(commands):
         command, size, table, count, names = struct.unpack_from("<5I", macho, place)
@@ -117,9 +119,19 @@ def compile_all():
     assert foreign <= LIBSYSTEM, foreign
 
 
+def far_away(function):
+    """On x86, a jump to it from beyond a branch's reach, as a Mac's C library is."""
+    if LINUX.is_arm:
+        return function
+    allocate = ctypes.CFUNCTYPE(*[ctypes.c_long] * 7)(("mmap", ctypes.CDLL(None)))
+    address = allocate(1 << 33, mmap.PAGESIZE, 7, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    ctypes.memmove(address, struct.pack("<2s4xQ", b"\xff\x25", function), 14)
+    return address
+
+
 def run():
     clock = jit.load("nanoseconds", lambda: returning(nanoseconds()), LINUX)
-    llvm.add_symbol("_clock_gettime_nsec_np", clock.address)
+    llvm.add_symbol("_clock_gettime_nsec_np", far_away(clock.address))
     compile_one, process = jit._cached_object_file, ctypes.CDLL(None)
 
     def with_symbols(*arguments):
@@ -129,7 +141,7 @@ def run():
         return macho
 
     jit._cached_object_file = with_symbols
-    target._forced.append(APPLE)
+    target._forced.append(APPLE if LINUX.is_arm else INTEL)
     gs.set_num_threads(3)
     x = np.random.default_rng(0).integers(-3, 4, (90, 90)).astype("f4")
     for _ in range(5):  # The last ones take the fast path.

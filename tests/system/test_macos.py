@@ -138,7 +138,7 @@ def test_every_kernel_and_the_pool_compile():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.needs("arm", "linux")
-def test_its_objects_load_and_run_on_arm_linux():
+@pytest.mark.needs("linux")
+def test_its_objects_load_and_run_on_linux():
     done = python(SUPPORT / "as_macos.py", "run")
     assert done.returncode == 0, done.stdout + done.stderr

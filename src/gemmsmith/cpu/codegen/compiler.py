@@ -91,8 +91,8 @@ def _passes() -> llvm.ModulePassManager:
 
 def _machine(target: Target) -> llvm.TargetMachine:
     _initialise()
-    # LLVM's loader makes no stubs for Mach-O on Arm, and a branch cannot reach the C library.
-    model = "large" if target.system == "macos" and target.is_arm else "small"
+    # LLVM's loader makes no stubs for Mach-O, and a branch cannot reach the C library.
+    model = "large" if target.system == "macos" else "small"
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.baseline, features=target.feature_string, opt=2, reloc="pic", codemodel=model
     )
