@@ -48,3 +48,16 @@ def test_an_l2_is_divided_among_its_cores_and_not_their_threads(sharing_l2, l2, 
         for name, value in zip(("type", "level", "size", "shared_cpu_map"), values, strict=True):
             (folder / name).write_text(f"{value}\n")
     assert Linux(tmp_path).cache_sizes() == {1: 48 << 10, 2: l2 << 10}
+
+
+@pytest.mark.parametrize("fast", [0, 7])
+def test_the_caches_are_a_fast_cores(fast, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    for core in range(8):
+        capacity, size = (1024, "64K") if core == fast else (414, "32K")
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{core}/cache/index0"
+        folder.mkdir(parents=True)
+        files = {"type": "Data", "level": 1, "size": size, "shared_cpu_map": 1}
+        for name, value in (files | {"../../cpu_capacity": capacity}).items():
+            (folder / name).write_text(f"{value}\n")
+    assert Linux(tmp_path).cache_sizes() == {1: 64 << 10}

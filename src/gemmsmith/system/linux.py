@@ -1,4 +1,4 @@
-"""Linux, with glibc or musl."""
+"""Linux."""
 
 from __future__ import annotations
 
@@ -47,9 +47,12 @@ class Linux(System):
         return {name: bool(entry(key) >> bit & 1) for name, (key, bit) in _ARM_FEATURES.items()}
 
     def cache_sizes(self) -> dict[int, int]:
+        """Of a fast core. Where cores differ, the fast ones come first or last."""
+        ends = (f"sys/devices/system/cpu/cpu{x}" for x in (0, super()._cores() - 1))
+        core = max(ends, key=lambda x: int(self._read(f"{x}/cpu_capacity") or 0))
         sizes, sharers = {}, {}
         for index in range(8):
-            folder = f"sys/devices/system/cpu/cpu0/cache/index{index}"
+            folder = f"{core}/cache/index{index}"
             kind, level, size, cpus = (
                 self._read(f"{folder}/{name}").strip()
                 for name in ("type", "level", "size", "shared_cpu_map")
