@@ -10,12 +10,12 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import platformdirs
 
-from gemmsmith import forks, system
+from gemmsmith import system
 
 MAX_BYTES = 256 << 20
 """Past this size, the files that were used longest ago are removed."""
@@ -48,16 +48,17 @@ def load(key: str) -> bytes | None:
 
 def store(key: str, data: bytes) -> None:
     """Keep `data` for later processes. Readers see the whole file or none of it."""
-    with forks.postponed():
-        import tempfile  # A process that only loads has no need of it.
-
     path = _path(key)
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not path.parent.exists():
+            path.parent.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                system.current.make_private(path.parent)
         _require_private(path.parent)
         # A draft has the entries' suffix, so one that a killed process leaves is evicted in time.
-        descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", path.parent)
-        with open(descriptor, "wb") as file:
+        # On Windows, `tempfile` would try other names for hours if the folder refused this one.
+        draft = path.with_stem(f"draft-{os.urandom(8).hex()}")
+        with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
             file.write(_checksum(key, data) + data)
         _publish(draft, path)
     except OSError as error:
@@ -120,7 +121,7 @@ def _require_private(folder: Path) -> None:
         raise PermissionError("other users can write to it")
 
 
-def _publish(draft: str, path: Path) -> None:
+def _publish(draft: Path, path: Path) -> None:
     try:
         os.replace(draft, path)
     except PermissionError:  # Windows replaces no file that another process is reading.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,15 +19,19 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise OSError(f"cannot write {path}: it is not a regular file")
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(f"cannot write {path}: it is read-only")
+    # On Windows, `tempfile` would try other names for hours if the parent refused this one.
+    folder = path.with_name(f".gemmsmith-{os.urandom(8).hex()}")
     try:
-        folder = tempfile.TemporaryDirectory(prefix=".gemmsmith-", dir=path.parent)
+        folder.mkdir(system.current.draft_mode)
     except OSError as error:  # Its message would name the draft, which the user never asked for.
         raise type(error)(f"cannot write {path}: {error.strerror}") from None
-    with folder:
-        draft = Path(folder.name, "partial")
+    try:
+        draft = folder / "partial"
         yield draft
         with draft.open("r+b") as file:
             system.current.sync(file)  # Or a power cut could leave the new name on no data.
         if path.exists():
-            shutil.copymode(path, draft)
+            system.current.copy_permissions(path, draft)
         system.current.replace(draft, path)
+    finally:
+        shutil.rmtree(folder)

@@ -1,6 +1,7 @@
 import ctypes
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ from support.machines import open_to_all
 from support.programs import passes
 
 import gemmsmith as gs
-from gemmsmith import system
+from gemmsmith import cache, system
+from gemmsmith.drafts import replacing
 
 pytestmark = pytest.mark.needs("windows")
 
@@ -71,6 +73,60 @@ def test_windows_10_is_told_to_use_every_group(kernel32, monkeypatch):
 def test_only_rights_to_write_make_a_folder_public(tmp_path, entries, is_private):
     open_to_all(tmp_path, entries)
     assert system.current.is_private(tmp_path) == is_private
+
+
+def test_a_private_folder_names_its_user(tmp_path):
+    """Not only its owner, which is the administrators if it was made in an elevated prompt."""
+    from gemmsmith.system import windows_access as access
+
+    open_to_all(tmp_path)
+    system.current.make_private(folder := tmp_path / "cache")
+    content = access._descriptor(str(folder), access._ACL)
+    assert access._user() in access._writers(content, int.from_bytes(content[16:20], "little"))
+    assert system.current.is_private(folder)
+    with pytest.raises(FileExistsError):
+        system.current.make_private(folder)
+
+
+def test_a_replaced_file_keeps_its_access_list(tmp_path):
+    (path := tmp_path / "file").write_text("old")
+    open_to_all(path)
+    with replacing(path) as draft:
+        draft.write_text("new")
+        assert system.current.is_private(draft)
+    assert path.read_text() == "new" and not system.current.is_private(path)
+
+
+def test_a_folder_that_refuses_a_file_is_asked_once(tmp_path, monkeypatch):
+    """`os.access` ignores access lists, so `tempfile` takes a refusal for a name that is in use."""
+    asked = []
+
+    def refuse(path, *arguments, **keywords):
+        assert not asked, "it tried another name"
+        asked.append(path)
+        raise PermissionError(13, "Access is denied")
+
+    monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("os.open", refuse)
+    with pytest.warns(RuntimeWarning, match="Access is denied"):
+        cache.store("key", b"code")
+    monkeypatch.setattr("os.mkdir", refuse)
+    for attempt in (
+        replacing(tmp_path / "file").__enter__,
+        partial(system.current.nameless_file, "."),
+    ):
+        asked.clear()
+        with pytest.raises(PermissionError, match="Access is denied"):
+            attempt()
+
+
+def test_a_nameless_file_goes_with_its_mapping(tmp_path):
+    with system.current.nameless_file(str(tmp_path)) as file:
+        mapped = np.memmap(file, np.uint8, "w+", shape=5000)
+    mapped[:] = 1
+    assert mapped.sum() == 5000
+    del mapped
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_mapped_file_is_replaced_only_once_it_is_dropped(tmp_path):

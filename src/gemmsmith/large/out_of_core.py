@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -159,6 +158,6 @@ def scratch(out: Block) -> Block:
     owner = mappings.root(out)
     if owner is None or out.nbytes <= mappings.STRIP_BYTES:
         return np.empty_like(out)
-    with tempfile.TemporaryFile(dir=owner.filename and os.path.dirname(owner.filename)) as file:
+    with system.current.nameless_file(owner.filename and os.path.dirname(owner.filename)) as file:
         system.current.reserve(file, out.nbytes)
         return np.asarray(np.memmap(file, out.dtype, "r+", shape=out.shape))

@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import signal
+import stat
 from collections.abc import Callable, Hashable, Iterable
 from typing import IO, Any, NamedTuple
 
@@ -33,6 +34,8 @@ class System:
     """Whether the system's own BLAS uses hardware that our kernels cannot."""
     endings: tuple[str, ...] = ("SIGTERM", "SIGHUP")
     """The signals, besides Ctrl-C's, that ask a command to end."""
+    draft_mode = 0o700
+    """Of the folder in which a file is written before it gets its name and permissions."""
 
     # The CPU
 
@@ -132,6 +135,19 @@ class System:
         """Whether only this user and the administrator can put a file there."""
         status = os.stat(folder)
         return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+    def make_private(self, folder: os.PathLike[str]) -> None:
+        """Create such a folder."""
+        os.mkdir(folder, 0o700)
+
+    def copy_permissions(self, source: os.PathLike[str], path: os.PathLike[str]) -> None:
+        os.chmod(path, stat.S_IMODE(os.stat(source).st_mode))
+
+    def nameless_file(self, folder: str | None) -> IO[bytes]:
+        """One that is gone once it is closed and unmapped."""
+        import tempfile  # It is slow to import, and seldom needed.
+
+        return tempfile.TemporaryFile(dir=folder)
 
     def reserve(self, file: IO[bytes], nbytes: int) -> None:
         """Claim the disk's blocks now: a store to a mapping that finds none kills the process."""

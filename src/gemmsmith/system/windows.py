@@ -9,10 +9,12 @@ import struct
 import sys
 import time
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import IO
 
+from gemmsmith.system import windows_access
 from gemmsmith.system.interface import Mapping, System
 
 assert sys.platform == "win32"
@@ -43,6 +45,7 @@ class Windows(System):
     math_libraries = ("ucrtbase",)
     cuda_library = "nvcuda.dll"
     endings = ("SIGTERM", "SIGBREAK")
+    draft_mode = 0o777  # 0o700 would give its files an access list that a move does not undo.
 
     def cache_sizes(self) -> dict[int, int]:
         entries, size = ctypes.create_string_buffer(1 << 16), c_uint32(1 << 16)
@@ -80,7 +83,8 @@ class Windows(System):
             started = None, c_size_t(0), c_void_p(function), c_void_p(argument), 0, None
             if not (thread := c_void_p(kernel32.CreateThread(*started))):
                 return
-            kernel32.SetThreadDescription(thread, name)
+            with suppress(AttributeError):  # Server 2016 lacks it.
+                kernel32.SetThreadDescription(thread, name)
             if spreads and not _restricted_cores():
                 group = homes[number % len(homes)]
                 affinity = (c_uint64 * 2)((1 << groups[group]) - 1, group)
@@ -124,9 +128,21 @@ class Windows(System):
         return os.path.dirname(os.path.abspath(script))
 
     def is_private(self, folder: os.PathLike[str]) -> bool:
-        from gemmsmith.system import windows_access
-
         return windows_access.is_private(os.fspath(folder))
+
+    def make_private(self, folder: os.PathLike[str]) -> None:
+        windows_access.make_private(os.fspath(folder))
+
+    def copy_permissions(self, source: os.PathLike[str], path: os.PathLike[str]) -> None:
+        with suppress(OSError):  # Not every file system has access lists.
+            windows_access.copy_list(os.fspath(source), os.fspath(path))
+
+    def nameless_file(self, folder: str | None) -> IO[bytes]:
+        """In a folder whose access list refuses it, `tempfile` would try other names for hours."""
+        if folder is None:
+            return super().nameless_file(folder)
+        path = os.path.join(folder, f".gemmsmith-{os.urandom(8).hex()}")
+        return open(path, "x+b", opener=lambda name, flags: os.open(name, flags | os.O_TEMPORARY))
 
     def reserve(self, file: IO[bytes], nbytes: int) -> None:
         """A file has blocks for all of its length. One that is mapped cannot be truncated."""

@@ -1,4 +1,4 @@
-"""Who may write to a folder on Windows, where a file's mode means nothing."""
+"""Who may write to a file or folder on Windows, where its mode means nothing."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from functools import cache
 assert sys.platform == "win32"
 
 advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)
+kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 
-_OWNER_AND_ACL = 0x1 | 0x4
+_OWNER, _ACL = 0x1, 0x4
 _TOKEN_USER, _OWN_TOKEN = 1, c_void_p(-4)
 _ALLOWS = 0, 9
 """The kinds of entry that grant access to a file, always or on a condition."""
@@ -28,14 +29,35 @@ Sid = tuple[int, ...]
 
 
 def is_private(folder: str) -> bool:
-    descriptor, size = ctypes.create_string_buffer(1 << 17), c_uint32()
-    _check(advapi32.GetFileSecurityW(folder, _OWNER_AND_ACL, descriptor, 1 << 17, byref(size)))
-    content = descriptor.raw
+    content = _descriptor(folder, _OWNER | _ACL)
     owner, acl = struct.unpack_from("<4x I 8x I", content)
     if not (owner and acl):  # With no list, as on FAT, anyone may do anything.
         return False
     writers = {_sid(content, owner), *_writers(content, acl)} - _TRUSTED - {_user()}
     return all(sid[0] == _APP_CONTAINER for sid in writers)
+
+
+def make_private(folder: str) -> None:
+    """It names the user. `os.mkdir` names the owner, which in an elevated prompt is a group."""
+    user, descriptor = "-".join(map(str, ("S-1", *_user()))), c_void_p()
+    entries = "".join(f"(A;OICI;FA;;;{name})" for name in ("SY", "BA", user))
+    parse = advapi32.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    _check(parse(f"D:P{entries}", 1, byref(descriptor), None))
+    try:
+        attributes = (c_void_p * 3)(24, descriptor, 0)  # A SECURITY_ATTRIBUTES
+        _check(kernel32.CreateDirectoryW(folder, attributes))
+    finally:
+        kernel32.LocalFree(descriptor)
+
+
+def copy_list(source: str, path: str) -> None:
+    _check(advapi32.SetFileSecurityW(path, _ACL, _descriptor(source, _ACL)))
+
+
+def _descriptor(path: str, parts: int) -> bytes:
+    descriptor, size = ctypes.create_string_buffer(1 << 17), c_uint32()
+    _check(advapi32.GetFileSecurityW(path, parts, descriptor, len(descriptor), byref(size)))
+    return descriptor.raw
 
 
 def _writers(content: bytes, acl: int) -> Iterator[Sid]:

@@ -209,7 +209,7 @@ def test_rounding_stays_within_its_bound_at_any_magnitude(format):
     assert (errors <= bounds).all()
 
 
-@pytest.mark.skipif(not target.host().has("avx2"), reason="needs AVX2")
+@pytest.mark.needs("avx2")
 @pytest.mark.parametrize("format", ["q8_0", "q2_k", "iq4_nl", "tq1_0"])
 def test_avx2(format):
     q, x = weight(format), activations(7, 512)
@@ -217,7 +217,7 @@ def test_avx2(format):
         check(multiply(x, q.T, "int8"), x, q, "int8")
 
 
-@pytest.mark.skipif(not target.host().has("avx2"), reason="needs AVX2")
+@pytest.mark.needs("avx2")
 @pytest.mark.parametrize("format", ["q8_0", "q4_k"])
 def test_vnni_with_its_instruction_spelled_out(format, monkeypatch):
     def multiply_add(self, a, b, sums):
