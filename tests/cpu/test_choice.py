@@ -30,6 +30,8 @@ def problem_of(shape, layouts="rr", dtype="float32", **keywords):
         ((8, 4096, 4096), "rc", "skinny"),
         ((1, 4096, 4096), "rr", "split_k"),
         ((16, 16, 200_000), "rr", "split_k"),
+        ((300, 400, 20_000), "cr", "split_k"),
+        ((300, 400, 10_000), "cr", "packed"),
         ((1_000_000, 3, 3), "rr", "small"),
         ((100_000, 4, 4, 4), "rr", "small"),
         ((8, 8, 8), "rr", "direct"),

@@ -13,13 +13,14 @@ from gemmsmith.schedule.rewrites import SplitK, Transpose
 
 
 def _of_parts(problem: Problem, target: Target) -> list[Schedule]:
-    """Estimates are good to a tenth, and within that it is safer to read operands in place."""
+    """Estimates are good to a tenth, and within that packing pays only for a broad result."""
     streaming, cached, packing = (
         min(x.FAMILY.schedules(problem, target), key=attrgetter("seconds"))
         for x in (skinny, fitted, packed)
     )
     in_place = min(streaming, cached, key=attrgetter("seconds"))
-    return [packing if packing.seconds < 0.9 * in_place.seconds else in_place]
+    margin = 1.1 if min(problem.m, problem.n) >= cutting.BROAD_SIDE else 0.9
+    return [packing if packing.seconds < margin * in_place.seconds else in_place]
 
 
 def _objection(problem: Problem, target: Target) -> str | None:
