@@ -10,6 +10,12 @@ from gemmsmith import system
 
 pytestmark = pytest.mark.needs("linux")
 
+
+def is_left_out(item):
+    """QEMU writes code of its own, so it lets no program forbid that."""
+    return "QEMU_CPU" in os.environ and "denied_executable" in item.name
+
+
 PRELUDE = """
 import ctypes, os, signal, sys
 from pathlib import Path

@@ -9,7 +9,10 @@ import torch
 import gemmsmith as gs
 
 A, B = np.ones((4, 3), np.float32), np.ones((3, 5), np.float32)
-LEARNED = torch.ones(4, 3, requires_grad=True)
+
+
+def learned():
+    return torch.ones(4, 3, requires_grad=True)
 
 
 def reduce(*arguments, **keywords):
@@ -43,13 +46,13 @@ def reduce(*arguments, **keywords):
         (lambda: gs.matmul_reduce(A[0], B, "max"), ValueError, "at least two axes"),
         (lambda: gs.matmul_reduce(A, A, "max"), ValueError, "mismatch in their core dimension"),
         (lambda: gs.matmul_reduce(np.ma.array(A), B, "max"), TypeError, "a is a MaskedArray"),
-        (lambda: gs.matmul_reduce(LEARNED, B, "max"), RuntimeError, "records no gradient"),
+        (lambda: gs.matmul_reduce(learned(), B, "max"), RuntimeError, "records no gradient"),
         (lambda: gs.matmul_topk(A, B, 6), ValueError, "only 5 scores along axis -1"),
         (lambda: gs.matmul_topk(A, B, 5, axis=-2), ValueError, "only 4 scores"),
         (lambda: gs.matmul_topk(A, B, -1), ValueError, "cannot be -1"),
         (lambda: gs.matmul_topk(A, B, 2.0), TypeError, "k must be an integer"),
         (lambda: gs.matmul_topk(A, B, np.array([2])), TypeError, "k must be an integer"),
-        (lambda: gs.matmul_topk(LEARNED, da.from_array(B), 2), TypeError, "a is a Tensor"),
+        (lambda: gs.matmul_topk(learned(), da.from_array(B), 2), TypeError, "a is a Tensor"),
         (lambda: gs.matmul_topk(A, B, 2, largest="no"), TypeError, "True or False"),
         (lambda: gs.matmul_topk(A * 1j, B, 2), TypeError, "complex ones have no order"),
         (lambda: gs.nearest(A, B.T, metric="l1"), ValueError, "metric must be one of 'l2'"),
@@ -70,7 +73,7 @@ def test_results_are_of_the_operands_library():
     for own, theirs in zip(gs.matmul_topk(a, b, 2), expected, strict=True):
         torch.testing.assert_close(own, theirs)
     with torch.no_grad():
-        assert gs.matmul_topk(LEARNED, b, 2)[1].tolist() == [[4, 3]] * 4
+        assert gs.matmul_topk(learned(), b, 2)[1].tolist() == [[4, 3]] * 4
     best, indices = gs.matmul_topk(jnp.asarray(a.numpy()), jnp.asarray(b.numpy()), 2)
     assert isinstance(best, jnp.ndarray) and indices.tolist() == expected.indices.tolist()
 

@@ -196,13 +196,14 @@ for _ in range(5):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         default = gs.get_num_threads()
         gs.set_num_threads(3)
+        before = len(os.listdir("/proc/self/task"))  # An emulator has threads of its own.
         multiply()
-        print(default, len(os.listdir("/proc/self/task")), flush=True)
+        print(default, len(os.listdir("/proc/self/task")) - before, flush=True)
         os._exit(0)
     os.wait()
 """)
     try:
-        assert process.communicate(timeout=60)[0] == "1 3\n" * 5
+        assert process.communicate(timeout=60)[0] == "1 2\n" * 5
         assert process.returncode == 0
     finally:
         process.kill()
