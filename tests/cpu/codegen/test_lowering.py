@@ -94,3 +94,14 @@ def test_no_library_is_called(target):
             memory.cast(dtype)[count] = tracer.ceil(x[0]).to(dtype)
 
     assert not re.search(r"^\t(callq?|blr?)\t", jit.assembly(everything, target), re.MULTILINE)
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 4])
+def test_halves_made_of_bytes_compile_for_arm(lanes):
+    def body():
+        data = pointer_parameter("data", dtypes.uint8)
+        swap = [i ^ 1 for i in range(2 * lanes)]
+        x = data.load(2 * lanes)[swap].view(dtypes.float16).to(float32)
+        data.store((x * x).to(dtypes.float16).view(dtypes.uint8)[swap])
+
+    assert len(re.findall("fcvt", jit.assembly(body, NAMED["neon"]))) == 2

@@ -96,6 +96,9 @@ def _convert(out: Writer, op: Op, x: Typed) -> Typed:
     source, result = op.args[0].type.dtype, op.type.dtype
     type, half = spell(op.type), vector_of("half", op.type.lanes)
     if source is float16:
+        if out.target.is_arm and op.type.lanes == 1 and op.args[0].opcode != "load":
+            # LLVM aborts if it can see that one half was made of smaller parts, as by a byte swap.
+            x = out.let(x.type, f'call {x.type} asm "", "=r,0"({x})')
         return out.cast("fpext", out.cast("bitcast", x, half), type)
     if result is float16:
         return out.cast("bitcast", out.cast("fptrunc", x, half), type)
