@@ -9,6 +9,7 @@ import subprocess
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from itertools import groupby
+from pathlib import Path
 
 import pytest
 
@@ -94,18 +95,25 @@ def pytest_make_collect_report(collector):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cases", type=int, help="Run only so many of each test's, evenly spaced.")
+    parser.addoption("--cases", help="A file with lines of a count and a test, which runs so many.")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    Absent.is_inert, kept = False, []
-    for _, group in groupby(filter(_belongs, items), lambda x: x.nodeid.partition("[")[0]):
+    Absent.is_inert, kept, limits = False, [], _limits(config.getoption("cases"))
+    for test, group in groupby(filter(_belongs, items), lambda x: x.nodeid.partition("[")[0]):
         cases = list(group)
-        count = min(config.getoption("cases") or len(cases), len(cases))
+        count = min(limits.pop(test, len(cases)), len(cases))
         kept += [cases[i * len(cases) // count] for i in range(count)]
+    if limits:
+        raise pytest.UsageError(f"--cases names tests that do not exist: {', '.join(limits)}")
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
+
+
+def _limits(path):
+    lines = Path(path).read_text().splitlines() if path else ()
+    return {f"tests/{x[1]}": int(x[0]) for x in map(str.split, lines) if x[0] != "#"}
 
 
 def _belongs(item):
