@@ -175,6 +175,8 @@ def test_a_signal_part_way_leaves_the_output_as_it_was(name):
         "import signal\n"
         "from gemmsmith.cli import main\n"
         "from gemmsmith.large.out_of_core import Tiles\n"
+        f"for name in {system.current.endings}:  # The tests may run under nohup.\n"
+        "    signal.signal(signal.Signals[name], signal.SIG_DFL)\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"Tiles.store = lambda tiles: signal.raise_signal({int(ending)})\n"
         "main()"
