@@ -4,9 +4,12 @@ import ctypes
 import mmap
 import os
 import sys
+from dataclasses import replace
 from functools import cache
 
-from gemmsmith.cpu.target import host
+from gemmsmith.cpu.target import AVX2, host
+
+ALDER_LAKE = replace(AVX2, cpu="alderlake", features=(*AVX2.features, "+avxvnni"))
 
 
 @cache

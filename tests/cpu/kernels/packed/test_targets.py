@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from support.emulated import multiply_on_neon, needs_qemu
+from support.machines import ALDER_LAKE
 from support.operands import random_array
 from support.reference import assert_product
 
@@ -45,6 +46,8 @@ def test_neon(tmp_path, lhs, rhs, dtype, layout):
         (AVX2, "float32", "vfmadd231ps"),
         (AVX2, "complex64", "vfnmadd231ps"),
         (AVX2, "int16", "vpmaddwd"),
+        (ALDER_LAKE, "int8", "vpdpbusd"),
+        (ALDER_LAKE, "int16", "vpdpwssd"),
         (AVX512, "float32", "vfmadd231ps"),
         (AVX512, "int32", "vpmulld"),
         (AVX512, "bfloat16", "vdpbf16ps"),

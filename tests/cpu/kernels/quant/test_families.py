@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.emulated import multiply_on_neon, needs_qemu
 from support.guard import guarded, guarded_bytes
+from support.machines import ALDER_LAKE
 from support.operands import laid_out
 from support.reference import assert_within
 
@@ -327,3 +328,11 @@ def test_avx512_compiles_to_its_instructions(format, kernel, without, instructio
     problem = gs.plan(activations(512), weight(format).T, precision="int8")._prepared.problem
     lines = Cpu(machine).prepare(problem, kernel).source().splitlines()
     assert any(instruction in line and "zmm" in line for line in lines)
+
+
+@pytest.mark.needs("x86")
+@pytest.mark.parametrize("rows", [1, 100])
+def test_vnni_without_avx512_has_its_own_encoding(rows):
+    problem = gs.plan(activations(rows, 512), weight("q4_0").T, precision="int8")._prepared.problem
+    source = Cpu(ALDER_LAKE).prepare(problem, "int8").source()
+    assert source.count("{vex}\tvpdpbusd") == source.count("vpdpbusd") > 0
