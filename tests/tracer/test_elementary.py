@@ -143,13 +143,23 @@ def test_functions_of_two_arguments(name, exact, dtype, machine):
 def test_special_pairs_are_as_in_numpy(name, dtype, machine):
     sizes = np.array([0, 0.5, 1, 2, 3, 2.5, 2**30, np.inf, np.nan], dtype)
     x, y = (grid.ravel() for grid in np.meshgrid(*[np.append(sizes, -sizes)] * 2))
-    if name == "fmod" and not machine.has_fma:
-        x = np.where(abs(x) == 2**30, 7, x)
     with np.errstate(all="ignore"):
         wanted = getattr(np, name)(x, y)
     results = elementwise(OPERATIONS[name].real, x, y, machine=machine)
     np.testing.assert_allclose(results, wanted, rtol=3 * np.finfo(dtype).eps)
     assert np.all((np.signbit(results) == np.signbit(wanted)) | np.isnan(wanted))
+
+
+@on_each_machine
+def test_remainders_are_exact_to_the_ends_of_the_range(dtype, machine):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    exponents = rng.integers(info.minexp - info.nmant, info.maxexp, 4096)
+    greater = np.minimum(exponents + rng.integers(0, 2.8 * info.nmant, 4096), info.maxexp - 1)
+    x, y = (np.ldexp(rng.uniform(1, 1.99, 4096).astype(dtype), n) for n in (greater, exponents))
+    x[::3], x[greater == info.maxexp - 1] = -x[::3], info.max
+    x[0], y[0] = 0.5, 0.1  # The quotient rounds up to a whole number.
+    results = elementwise(OPERATIONS["fmod"].real, x, y, machine=machine)
+    np.testing.assert_array_equal(results, np.fmod(x, y))
 
 
 @on_each_machine

@@ -74,10 +74,7 @@ def check(functions, total, *extras, tolerance=0):
 def test_ufuncs_on_floats(dtype):
     sizes = [0, 0.1, 0.5, 1, 2.5, 3, 7.25, 40, np.inf, np.nan]
     x, y = pairs([*sizes, *(-size for size in sizes)], dtype)
-    remainders = ("fmod", "remainder", "floor_divide")  # They are rounded, with no fused fma.
-    check(list(ufuncs("f", leave_out=remainders)), x, y, tolerance=4 * np.finfo(dtype).eps)
-    short = (abs(x) != dtype(0.1)) & (abs(y) != dtype(0.1))
-    check([getattr(np, name) for name in remainders], x[short], y[short])
+    check(list(ufuncs("f")), x, y, tolerance=4 * np.finfo(dtype).eps)
 
 
 def awkward_integers(dtype):

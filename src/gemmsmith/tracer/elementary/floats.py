@@ -131,9 +131,12 @@ def hypot(x: Value, y: Value) -> Value:
 
 def fmod(x: Value, y: Value) -> Value:
     """The remainder with the sign of `x`, or NaN if the quotient is too great to find it."""
-    rest, divisor = abs(x), abs(y)
+    # A product a little over `x` must not overflow.
+    shrink = select(abs(x) > 2.0 ** (info(x).maxexp - 2), constant(0.25, x.dtype), 1)
+    rest, divisor = abs(x) * shrink, abs(y) * shrink
     # The remainder of a rounded division is exact, so each round removes a mantissa's worth.
     for _ in range(3):
-        rest = fma(-trunc(rest / divisor), divisor, rest)
+        product, error = exact_product(trunc(rest / divisor), divisor)
+        rest = rest - product - error
     rest = select(abs(rest) < divisor, select(rest < 0, rest + divisor, rest), math.nan)
-    return select(abs(x) < divisor, x, copysign(rest, x))
+    return select(abs(x) < abs(y), x, copysign(select(shrink < 1, 4 * rest, rest), x))
