@@ -20,6 +20,10 @@ def has(thing):
     return thing in kinds or machine.has(thing)
 
 
+def has_byte_dots():
+    return has("ssse3") or has("dotprod")
+
+
 def lacks(item):
     return [x for mark in item.iter_markers("needs") for x in mark.args if not has(x)]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.emulated import multiply_on_neon, needs_qemu
 from support.guard import guarded, guarded_bytes
-from support.machines import ALDER_LAKE
+from support.machines import ALDER_LAKE, has_byte_dots
 from support.operands import laid_out
 from support.reference import assert_within
 
@@ -47,6 +47,8 @@ def activations(*shape, dtype=np.float32):
 
 
 def multiply(x, q, kernel, **keywords):
+    if kernel == "int8" and not has_byte_dots():
+        pytest.skip("this CPU has no 8-bit dot products")
     precision = "int8" if kernel == "int8" else "strict"
     plan = gs.plan(x, q, kernel=kernel, precision=precision, **keywords)
     assert plan.kernel == kernel
@@ -270,7 +272,7 @@ def test_the_choice_of_family():
         return gs.plan(activations(m, 512), weight(format).T, **keywords)
 
     assert (chosen(1).kernel, chosen(512).kernel) == ("skinny", "packed")
-    assert chosen(1, precision="int8").precision.lhs.stage == "int8"
+    assert (chosen(1, precision="int8").precision.lhs.stage == "int8") == has_byte_dots()
     assert "gains nothing" in str(chosen(1, "nf4", precision="int8"))
 
 
